@@ -1,0 +1,42 @@
+"""An LLM inference engine with a device-agnostic core and hardware plugins."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ferrule.errors import FerruleError as FerruleError
+    from ferrule.frontend.outputs import CompletionOutput as CompletionOutput
+    from ferrule.frontend.outputs import Logprob as Logprob
+    from ferrule.frontend.outputs import RequestOutput as RequestOutput
+    from ferrule.frontend.prompts import TextPrompt as TextPrompt
+    from ferrule.frontend.prompts import TokensPrompt as TokensPrompt
+    from ferrule.llm import LLM as LLM
+    from ferrule.processors import AdapterLogitsProcessor as AdapterLogitsProcessor
+    from ferrule.sampling_params import SamplingParams as SamplingParams
+
+__version__ = "0.1.0"
+
+# Otherwise `import torch` loads every installed vendor extension, and one broken extension fails
+# it for all. The plugin that wins imports its own.
+os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+
+# Names load on first use, so that `import ferrule` and a plugin's probe import no torch.
+_HOMES = {
+    "AdapterLogitsProcessor": "processors",
+    "CompletionOutput": "frontend.outputs",
+    "FerruleError": "errors",
+    "LLM": "llm",
+    "Logprob": "frontend.outputs",
+    "RequestOutput": "frontend.outputs",
+    "SamplingParams": "sampling_params",
+    "TextPrompt": "frontend.prompts",
+    "TokensPrompt": "frontend.prompts",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ferrule.{_HOMES[name]}"), name)

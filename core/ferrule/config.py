@@ -1,0 +1,131 @@
+"""The engine's settings, declared once for Python and for the command line."""
+
+import difflib
+import logging
+import os
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from msgspec import Meta
+
+from ferrule.checks import Count, Positive, check_fields
+from ferrule.errors import FerruleError
+
+logger = logging.getLogger(__name__)
+
+Policy = Literal["fcfs", "priority", "prefill_first"]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
+
+# Options that only tune vLLM's insides.
+IGNORED = frozenset(
+    {
+        "attention_backend",
+        "attention_config",
+        "block_size",
+        "compilation_config",
+        "disable_cascade_attn",
+        "disable_custom_all_reduce",
+        "disable_log_stats",
+        "enable_chunked_prefill",
+        "max_seq_len_to_capture",
+        "prefix_caching_hash_algo",
+        "swap_space",
+        "use_tqdm_on_load",
+    }
+)
+
+# vLLM's features that ferrule lacks, each with the values that leave it off.
+ABSENT: dict[str, tuple[object, ...]] = {
+    "cpu_offload_gb": (0,),
+    "data_parallel_size": (1,),
+    "distributed_executor_backend": (None, "uni"),
+    "enable_expert_parallel": (False,),
+    "enable_lora": (False,),
+    "enable_sleep_mode": (False,),
+    "kv_cache_dtype": ("auto",),
+    "kv_transfer_config": (None,),
+    "pipeline_parallel_size": (1,),
+    "quantization": (None,),
+    "runner": ("auto", "generate"),
+    "speculative_config": (None,),
+    "tensor_parallel_size": (1,),
+    "tokenizer_mode": ("auto", "hf"),
+}
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class EngineConfig(msgspec.Struct, kw_only=True):
+    """Where None is the default, the model or the platform decides."""
+
+    model: Annotated[str, Meta(min_length=1), _help("A folder or a Hugging Face repository.")]
+    revision: Annotated[str | None, _help("The model's branch, tag or commit.")] = None
+    download_dir: Annotated[str | None, _help("Where downloads are kept.")] = None
+    hf_token: Annotated[str | bool | None, _help("A token for gated repositories.")] = None
+    hf_overrides: Annotated[dict[str, Any] | None, _help("Replaces fields of config.json.")] = None
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], _help("'dummy' makes up random weights.")
+    ] = "auto"
+    dtype: Annotated[DType, _help("Of the weights, activations and cache.")] = "auto"
+
+    tokenizer: Annotated[str | None, _help("Another folder or repository to take it from.")] = None
+    tokenizer_revision: Annotated[str | None, _help("The tokenizer's revision.")] = None
+    skip_tokenizer_init: Annotated[bool, _help("Take and give token ids only.")] = False
+    trust_remote_code: Annotated[bool, _help("Run the checkpoint's tokenizer code.")] = False
+
+    platform: Annotated[str | None, _help("The plugin to use, not the best one found.")] = None
+    enforce_eager: Annotated[bool, _help("Capture no graphs.")] = False
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1), _help("The share of the device's memory to use.")
+    ] = 0.9
+    kv_cache_memory_bytes: Annotated[Positive | None, _help("The KV cache's size.")] = None
+
+    max_model_len: Annotated[Positive | None, _help("The most tokens in a request.")] = None
+    max_num_seqs: Annotated[Positive | None, _help("The most requests in a step.")] = None
+    max_num_batched_tokens: Annotated[Positive | None, _help("The most tokens in a step.")] = None
+    enable_prefix_caching: Annotated[bool, _help("Compute a repeated prefix once.")] = True
+    scheduling_policy: Annotated[Policy, _help("Which request goes first.")] = "fcfs"
+    async_scheduling: Annotated[bool, _help("Plan a step while the last one runs.")] = True
+
+    seed: Annotated[Count, _help("Seeds the requests that bring no seed.")] = 0
+    generation_config: Annotated[
+        Literal["auto", "vllm"], _help("'vllm' ignores the checkpoint's sampling defaults.")
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any] | None, _help("Replaces the checkpoint's sampling defaults.")
+    ] = None
+    max_logprobs: Annotated[
+        int, Meta(ge=-1), _help("The most log-probabilities for a token; -1 for no limit.")
+    ] = 20
+    logprobs_mode: Annotated[LogprobsMode, _help("What `logprobs` reports.")] = "raw_logprobs"
+    logits_processors: Annotated[
+        list[Any] | None, _help("Logits processor classes, or names such as 'module:Class'.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    @classmethod
+    def from_options(cls, **options: Any) -> Self:
+        """Takes what a vLLM program passes to `LLM`. None stands for an option's default."""
+        known = {}
+        for name, value in options.items():
+            if name in cls.__struct_fields__:
+                if value is not None or name == "model":
+                    known[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+            elif name in IGNORED:
+                logger.warning("%s only tunes vLLM's insides, and has no effect here.", name)
+            elif name not in ABSENT:
+                close = difflib.get_close_matches(name, cls.__struct_fields__, 1, 0.75)
+                remedy = f"did you mean {close[0]!r}?" if close else "leave it out"
+                raise FerruleError(f"ferrule has no option {name!r}: {remedy}")
+            elif value not in ABSENT[name]:
+                raise FerruleError(f"ferrule does not support {name}={value!r}: leave it out")
+        if "dtype" in known:
+            known["dtype"] = str(known["dtype"]).removeprefix("torch.")
+        if known.get("max_model_len") in (-1, "auto"):
+            del known["max_model_len"]
+        return cls(**known)

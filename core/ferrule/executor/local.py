@@ -1,0 +1,24 @@
+"""One worker, in the caller's process."""
+
+from collections.abc import Sequence
+
+from ferrule.processors import AdapterLogitsProcessor
+from ferrule.protocol import StepPlan
+from ferrule.worker.pending import Pending
+from ferrule.worker.worker import Worker
+
+
+class LocalExecutor:
+    def __init__(self, worker: Worker, processors: Sequence[type[AdapterLogitsProcessor]]) -> None:
+        self.worker = worker
+        self.runner, self.limits = worker.start(processors)
+
+    def submit(self, plan: StepPlan) -> Pending:
+        return self.runner.submit(plan)
+
+    def close(self) -> None:
+        """Gives the device's memory back."""
+        platform = self.worker.platform
+        platform.module.synchronize(platform.device)
+        del self.worker, self.runner
+        platform.release_memory()

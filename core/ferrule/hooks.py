@@ -1,0 +1,63 @@
+"""The hooks of a plugin: a module in the entry-point group `ferrule`. Imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from ferrule.backend import Kernel, Platform
+    from ferrule.processors import AdapterLogitsProcessor
+
+__all__ = ["API_VERSION", "Probe", "hookimpl"]
+
+API_VERSION = (1, 0)
+"""(major, minor) of these hooks and `ferrule.backend`. A minor step only adds what has defaults."""
+
+hookimpl = pluggy.HookimplMarker("ferrule")
+_hookspec = pluggy.HookspecMarker("ferrule")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """What a hardware plugin found on this machine."""
+
+    name: str
+    api_version: tuple[int, int]
+    """The version that the plugin was written for, spelled out rather than imported."""
+    priority: int = 100
+    """Of the plugins that found devices, the highest wins. The reference platform has 0."""
+    devices: Sequence[str] = ()
+    """Ids as the vendor writes them: indices, UUIDs or paths."""
+    reason: str = ""
+    """Why there are no devices."""
+
+
+class Hooks:
+    """A hardware plugin implements the first two. Any package may implement the others."""
+
+    @_hookspec
+    def ferrule_probe(self) -> Probe:
+        """Looks for devices. Is cheap, imports no torch or vendor library, and starts nothing."""
+        raise NotImplementedError
+
+    @_hookspec
+    def ferrule_platform(self, rank: int) -> Platform:
+        """Starts the device of a rank on this host, or raises an error that says why it cannot.
+
+        Only the winner is asked.
+        """
+        raise NotImplementedError
+
+    @_hookspec
+    def ferrule_kernels(self, platform: Platform) -> Sequence[type[Kernel[Any]]]:
+        """Kernels to try before the platform's own."""
+        raise NotImplementedError
+
+    @_hookspec
+    def ferrule_logits_processors(self) -> Sequence[type[AdapterLogitsProcessor]]:
+        """Logits processors to add to every engine."""
+        raise NotImplementedError

@@ -1,0 +1,155 @@
+"""`LLM`: the engine in the caller's process, with vLLM's interface."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from ferrule.config import EngineConfig
+from ferrule.errors import FerruleError
+from ferrule.frontend.chat import Message, render_chat
+from ferrule.frontend.generation import Generation
+from ferrule.frontend.outputs import RequestOutput
+from ferrule.frontend.pipeline import Pipeline
+from ferrule.frontend.prompts import PromptType, TokensPrompt, as_batch
+from ferrule.progress import Progress
+from ferrule.sampling_params import SamplingParams
+from ferrule.tokens.tokenizer import Tokenizer
+
+T = TypeVar("T")
+Prompts = PromptType | Sequence[PromptType]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model, loaded and ready. `options` are the fields of `ferrule.config.EngineConfig`.
+
+    The device's memory is given back when the last reference goes.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._pipeline = Pipeline(EngineConfig.from_options(model=model, **options))
+        weakref.finalize(self, self._pipeline.executor.close).atexit = False
+
+    def generate(
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Completes each prompt, and returns the results in the same order."""
+        if lora_request is not None:
+            raise FerruleError("ferrule does not support lora_request: leave it out")
+        generations = self._check(prompts, sampling_params, priority, tokenization_kwargs)
+        news = self._pipeline.run(generations)
+        finished = (generation for generation in news if generation.finished)
+        if use_tqdm:
+            bar = use_tqdm if callable(use_tqdm) else Progress
+            finished = bar(finished, total=len(generations), desc="Processed prompts")
+        with contextlib.closing(news):
+            for _ in finished:
+                pass
+        return [generation.take() for generation in generations]
+
+    def stream(
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> Iterator[RequestOutput]:
+        """Like `generate`, but yields what is new as it comes. Closing the iterator aborts."""
+        return self._deltas(self._check(prompts, sampling_params, priority, tokenization_kwargs))
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list of them."""
+        if chat_template_content_format not in ("auto", "string"):
+            raise FerruleError("chat_template_content_format can only be 'auto' or 'string'")
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
+        conversations: Any = messages if several else [messages]
+        prompts = [self.render(each, tokenization_kwargs, **options) for each in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **template_options: Any,
+    ) -> TokensPrompt:
+        """The prompt that `chat` makes of one conversation, for `generate` or `stream`."""
+        options = {"add_generation_prompt": True, **template_options}
+        text = render_chat(self._pipeline.tokenizer, messages, **options)
+        tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}
+        return {
+            "prompt": text,
+            "prompt_token_ids": self._pipeline.prompts.encode(text, tokenization),
+        }
+
+    def get_tokenizer(self) -> Tokenizer:
+        if self._pipeline.tokenizer is None:
+            raise FerruleError("with skip_tokenizer_init there is no tokenizer")
+        return self._pipeline.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a request without parameters uses: the checkpoint's generation config."""
+        return self._pipeline.default_params.clone()
+
+    def reset_prefix_cache(self) -> bool:
+        self._pipeline.reset_prefix_cache()
+        return True
+
+    def _check(
+        self,
+        prompts: Prompts,
+        params: Params,
+        priority: Sequence[int] | None,
+        tokenization: Mapping[str, Any] | None,
+    ) -> list[Generation]:
+        batch = as_batch(prompts)
+        default = self._pipeline.default_params
+        return self._pipeline.check(
+            batch,
+            _one_each("sampling_params", default if params is None else params, len(batch)),
+            _one_each("priority", 0 if priority is None else priority, len(batch)),
+            tokenization or {},
+        )
+
+    def _deltas(self, generations: list[Generation]) -> Iterator[RequestOutput]:
+        with contextlib.closing(self._pipeline.run(generations)) as news:
+            for generation in news:
+                if (output := self._pipeline.take(generation)).outputs:
+                    yield output
+
+
+def _one_each(name: str, given: T | Sequence[T], count: int) -> Sequence[T]:
+    if not isinstance(given, Sequence):
+        return [given] * count
+    if len(given) != count:
+        raise FerruleError(f"there are {count} prompts, but {name} has {len(given)} entries")
+    return given

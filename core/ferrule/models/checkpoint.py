@@ -1,0 +1,119 @@
+"""A checkpoint's folder, local or fetched from the Hub, and the settings in it."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub
+from huggingface_hub.utils.tqdm import tqdm as hub_tqdm
+
+from ferrule.config import EngineConfig
+from ferrule.errors import FerruleError, describe
+
+_SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+
+
+class _SlowDownloadsOnly(hub_tqdm):
+    """Shows no bar for files that are in the cache already."""
+
+    monitor_interval = 0
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 1})
+
+
+class Checkpoint:
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self.name = config.model
+        self._local = Path(self.name).expanduser().is_dir()
+        if self._local:
+            self.folder = Path(self.name).expanduser()
+        elif Path(self.name).is_file() or self.name.startswith(("/", ".", "~")):
+            raise FerruleError(
+                f"{self.name} is not a folder: give the folder that holds config.json and the "
+                "safetensors files, or a Hugging Face repository"
+            )
+        else:
+            self.folder = self._download(_SETTINGS + ["*.py"] * config.trust_remote_code)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """config.json, with the user's overrides."""
+        saved, overrides = self._read("config.json"), self._config.hf_overrides or {}
+        settings = saved | overrides
+        # New RoPE settings replace the old ones whole, and would take theta away with them.
+        if isinstance(rope := saved.get("rope_parameters"), dict) and "rope_theta" in rope:
+            theta = overrides.get("rope_theta", rope["rope_theta"])
+            settings["rope_theta"] = rope["rope_theta"] = theta
+        return settings
+
+    @cached_property
+    def generation(self) -> dict[str, Any]:
+        """generation_config.json, which is optional."""
+        name = "generation_config.json"
+        return self._read(name) if (self.folder / name).exists() else {}
+
+    def weight_files(self) -> dict[Path, set[str] | None]:
+        """Each file, with the tensors that the index assigns to it if there is one."""
+        if not (self.folder / _INDEX).exists():
+            files: dict[str, set[str] | None] = {_SINGLE: None}
+        else:
+            index = self._read(_INDEX).get("weight_map")
+            if not isinstance(index, dict) or not all(isinstance(f, str) for f in index.values()):
+                raise FerruleError(
+                    f"{self.folder / _INDEX} has no valid weight_map: fetch it again"
+                )
+            files = {file: {t for t in index if index[t] == file} for file in set(index.values())}
+        if not self._local:
+            self._download(list(files), revision=self.folder.name)  # the commit of the settings
+        if missing := sorted(file for file in files if not (self.folder / file).is_file()):
+            raise FerruleError(
+                f"{self.name} lacks {', '.join(missing)}: fetch the checkpoint again or, if it is "
+                "in another format, save it as safetensors"
+            )
+        return {self.folder / file: tensors for file, tensors in sorted(files.items())}
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        try:
+            content = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            raise FerruleError(
+                f"{self.name} has no {name}: give a checkpoint in Hugging Face's format"
+            ) from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise FerruleError(
+                f"{path} cannot be read ({describe(error)}): mend it or fetch it again"
+            ) from None
+        if not isinstance(content, dict):
+            raise FerruleError(f"{path} does not hold a JSON object: mend it or fetch it again")
+        return content
+
+    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+        config = self._config
+        try:
+            folder = huggingface_hub.snapshot_download(
+                self.name,
+                revision=revision or config.revision,
+                cache_dir=config.download_dir,
+                token=config.hf_token,
+                allow_patterns=patterns,
+                ignore_patterns="*/*",
+                tqdm_class=_SlowDownloadsOnly,
+            )
+        except hub.GatedRepoError:
+            cause = "it is gated. Accept its terms on huggingface.co, then run `hf auth login`"
+        except hub.RevisionNotFoundError:
+            cause = f"it has no revision {config.revision!r}. Check the revision"
+        except (hub.RepositoryNotFoundError, hub.HFValidationError):
+            cause = "there is no such folder or repository. Check the name, or run `hf auth login`"
+        except Exception as error:
+            cause = f"{describe(error)} Check the name and the network, or give a local folder"
+        else:
+            return Path(folder)
+        raise FerruleError(f"cannot fetch {self.name!r}: {cause}")

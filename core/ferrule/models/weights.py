@@ -1,0 +1,144 @@
+"""Fills a decoder's kernels, one at a time, from safetensors files or with random numbers."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ferrule.backend import Kernel
+from ferrule.errors import FerruleError, describe
+from ferrule.models.checkpoint import Checkpoint
+from ferrule.models.decoder import Decoder
+from ferrule.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+
+class Source(Protocol):
+    def read(self, names: Sequence[str], out: Tensor) -> None:
+        """Fills `out` with the named tensors, one below the other."""
+
+    def read_tied(self, names: Sequence[str], out: Tensor) -> None:
+        """Fills `out` with a tensor that may be saved under any of these names."""
+
+    def unused(self) -> list[str]: ...
+
+
+class Files:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._model = checkpoint.name
+        self._homes: dict[str, Path] = {}
+        self._used: set[str] = set()
+        for path, assigned in checkpoint.weight_files().items():
+            present = set(_open(path).keys())
+            if assigned and (absent := assigned - present):
+                raise FerruleError(
+                    f"{path} lacks {min(absent)}, which the index puts there: fetch it again"
+                )
+            self._homes |= dict.fromkeys(assigned or present, path)
+
+    def read(self, names: Sequence[str], out: Tensor) -> None:
+        parts = [self._tensor(name) for name in names]
+        shapes = [tuple(part.shape) for part in parts]
+        stackable = all(shape and shape[1:] == out.shape[1:] for shape in shapes)
+        if not stackable or sum(shape[0] for shape in shapes) != len(out):
+            raise FerruleError(
+                f"{' + '.join(names)} in {self._model} is {' + '.join(map(str, shapes))}, but "
+                f"config.json calls for {tuple(out.shape)}: use the config that these weights had"
+            )
+        for part, rows in zip(parts, out.split([shape[0] for shape in shapes]), strict=True):
+            rows.copy_(part)
+
+    def read_tied(self, names: Sequence[str], out: Tensor) -> None:
+        first, *copies = [name for name in names if name in self._homes] or names[:1]
+        for name in copies:
+            if not torch.equal(self._tensor(first), self._tensor(name)):
+                raise FerruleError(
+                    f"{self._model} says tie_word_embeddings, but its {name} differs from its "
+                    f'{first}: to use both, pass hf_overrides={{"tie_word_embeddings": false}}'
+                )
+        self.read([first], out)
+
+    def unused(self) -> list[str]:
+        return sorted(name for name in self._homes.keys() - self._used if "rotary_emb" not in name)
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self._homes:
+            raise FerruleError(
+                f"{self._model} has no tensor {name}, which its config.json calls for: fetch the "
+                "checkpoint again, or mend the config"
+            )
+        self._used.add(name)
+        # Mapped afresh each time, so that the pages already copied leave the process.
+        tensor: Tensor = _open(self._homes[name]).get_tensor(name)
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise FerruleError(f"{name} is {tensor.dtype}: use an unquantised checkpoint")
+        return tensor
+
+
+class Random:
+    """Weights for benchmarks, which keep every activation finite."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def read(self, names: Sequence[str], out: Tensor) -> None:
+        out.normal_(1.0 if "norm" in names[0] else 0.0, 0.02, generator=self._generator)
+
+    read_tied = read
+
+    def unused(self) -> list[str]:
+        return []
+
+
+def weight_bytes(model: Decoder) -> int:
+    return sum(
+        math.prod(shape) * kernel.spec.dtype.itemsize
+        for _, _, kernel in _untied(model)
+        for shape in kernel.spec.weight_shapes.values()
+    )
+
+
+def load_weights(model: Decoder, source: Source, device: torch.device) -> None:
+    sources = model.spec.sources
+    bar = Progress(
+        total=weight_bytes(model),
+        desc="Loading",
+        unit="B",
+        unit_scale=True,
+        disable=None,
+        delay=0.5,
+    )
+    with bar:
+        for operation, layer, kernel in _untied(model):
+            tied = model.spec.tied and kernel is model.embedding
+            weights = {}
+            for role, shape in kernel.spec.weight_shapes.items():
+                names = [name.format(layer=layer) for name in sources[operation][role]]
+                weights[role] = out = torch.empty(shape, dtype=kernel.spec.dtype, device=device)
+                if tied:
+                    source.read_tied([*names, *sources["head"][role]], out)
+                else:
+                    source.read(names, out)
+                bar.update(out.nbytes)
+            kernel.load(weights)
+            if tied:
+                model.head.load(weights)
+    if unused := source.unused():
+        logger.warning("The model has no use for %d tensors, such as %s.", len(unused), unused[0])
+
+
+def _untied(model: Decoder) -> Iterator[tuple[str, int | None, Kernel[Any]]]:
+    return (op for op in model.operations() if not (model.spec.tied and op[2] is model.head))
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise FerruleError(f"{path} is damaged ({describe(error)}): fetch it again") from None

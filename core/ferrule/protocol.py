@@ -1,0 +1,111 @@
+"""What the frontend, the engine and the worker say to each other, as plain typed data."""
+
+from typing import Literal, Self
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from ferrule.sampling_params import SamplingParams
+
+Ints = NDArray[np.int32]
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class Limits(Struct, frozen=True):
+    """The sizes that a worker settled on as it started."""
+
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    num_blocks: int
+    """The blocks that requests may use are numbered from 0. Padding has its own, after them."""
+
+
+class Request(Struct, frozen=True):
+    """One sequence to generate, already checked."""
+
+    id: int
+    prompt: Ints
+    params: SamplingParams
+    seed: int
+    max_length: int
+    """Of the prompt and the output together."""
+    eos_token_ids: frozenset[int] = frozenset()
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    priority: int = 0
+    cache_salt: str | None = None
+
+    @property
+    def ending_token_ids(self) -> frozenset[int]:
+        """The tokens that `min_tokens` holds back."""
+        return self.eos_token_ids.union(self.params.stop_token_ids or ())
+
+    def scores_prompt(self, num_known: int) -> bool:
+        """Whether the prompt's log-probabilities are still owed, with this many tokens known."""
+        return self.params.prompt_logprobs is not None and num_known == len(self.prompt)
+
+
+class Admission(Struct, frozen=True):
+    """A request takes a row of the batch, for the first time or after it was preempted."""
+
+    row: int
+    request: Request
+    token_ids: Ints
+    """The prompt, and the output so far."""
+    blocks: list[int]
+
+
+class StepPlan(Struct, frozen=True):
+    """Row `rows[i]` has `starts[i]` tokens computed, and computes `counts[i]` more."""
+
+    rows: Ints
+    starts: Ints
+    counts: Ints
+    num_decodes: int
+    """This many rows come first, and each continues from the token that it sampled last."""
+    admitted: list[Admission]
+    new_blocks: list[tuple[int, int, int]]
+    """(row, index in its block table, block) for each request that outgrew its blocks."""
+
+
+class Logprobs(Struct, frozen=True):
+    """A row for each position: first the token that stands there, then the likeliest ones."""
+
+    token_ids: Ints
+    values: NDArray[np.float32]
+    ranks: Ints
+    """Of the token that stands there, counted from 1."""
+
+    def select(self, rows: NDArray[np.intp]) -> Self:
+        return type(self)(self.token_ids[rows], self.values[rows], self.ranks[rows])
+
+
+class StepResult(Struct, frozen=True):
+    """In the order of the plan. The token of a row that is still within its prompt is void."""
+
+    token_ids: Ints
+    logprobs: Logprobs | None = None
+    prompt_logprobs: dict[int, tuple[int, Logprobs]] = {}
+    """By request id: the first prompt position that the step scored, and the scores."""
+    errors: dict[int, str] = {}
+    """By request id: why it cannot go on."""
+
+
+class Finish(Struct, frozen=True):
+    reason: FinishReason
+    detail: int | str | None = None
+    """The stop token, stop string or error message."""
+
+
+class EngineOutput(Struct, frozen=True):
+    """What one step did for the requests that are still wanted. Dictionaries go by request id."""
+
+    request_ids: list[int]
+    token_ids: list[int]
+    logprobs: Logprobs | None
+    prompt_logprobs: dict[int, tuple[int, Logprobs]]
+    num_cached_tokens: dict[int, int]
+    finished: dict[int, Finish]

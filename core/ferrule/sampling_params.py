@@ -1,0 +1,69 @@
+"""How one request is sampled and when it stops."""
+
+import copy
+from typing import Annotated, Any, Self
+
+import msgspec
+from msgspec import Meta
+
+from ferrule.checks import Count, Positive, check_fields
+from ferrule.errors import FerruleError
+
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_CountOrAll = Annotated[int, Meta(ge=-1)]
+_Text = Annotated[str, Meta(min_length=1, max_length=4096)]
+_Texts = Annotated[list[_Text], Meta(max_length=4096)]
+
+
+class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """vLLM's sampling parameters, with their meanings. docs/sampling.md describes each."""
+
+    n: Annotated[int, Meta(ge=1, le=16384)] = 1
+    seed: int | None = None
+
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
+    top_k: _CountOrAll = 0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1.0
+    logit_bias: dict[int, Annotated[float, Meta(le=1e20)]] | None = None
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
+    bad_words: _Texts | None = None
+    extra_args: dict[str, Any] | None = None
+
+    max_tokens: Positive | None = 16
+    min_tokens: Count = 0
+    stop: _Text | _Texts | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+
+    logprobs: _CountOrAll | None = None
+    prompt_logprobs: _CountOrAll | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if isinstance(self.stop, str):
+            self.stop = [self.stop]
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise FerruleError(
+                f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}: "
+                "raise max_tokens"
+            )
+        if self.stop and not self.detokenize:
+            raise FerruleError("stop strings are matched in text, so they need detokenize=True")
+        if self.n > 1 and self.greedy:
+            raise FerruleError(f"n={self.n} greedy samples would be equal: raise the temperature")
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-5
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)

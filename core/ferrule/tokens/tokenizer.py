@@ -1,0 +1,34 @@
+"""Loads a checkpoint's tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+from ferrule.config import EngineConfig
+from ferrule.errors import FerruleError, describe
+
+Tokenizer = Any
+"""One of transformers' tokenizers."""
+
+
+def load_tokenizer(config: EngineConfig, model_folder: Path) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    name = config.tokenizer or config.model
+    remedy = "name another with tokenizer=, or work in token ids with skip_tokenizer_init=True"
+    apart = config.tokenizer or config.tokenizer_revision
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name if apart else model_folder,
+            revision=config.tokenizer_revision,
+            cache_dir=config.download_dir,
+            token=config.hf_token,
+            trust_remote_code=config.trust_remote_code,
+        )
+    except Exception as error:
+        raise FerruleError(
+            f"cannot load the tokenizer of {name} ({describe(error)}): {remedy}"
+        ) from error
+    # Without its files, transformers makes a tokenizer that has only the special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise FerruleError(f"{name} has no tokenizer files: {remedy}")
+    return tokenizer

@@ -1,0 +1,1 @@
+"""One device: loading, the persistent batch, graphs and the step itself."""

@@ -1,0 +1,74 @@
+"""The running requests as the worker knows them: tables with one row for each."""
+
+import numpy as np
+
+from ferrule.backend import Ints, Layout, Shape
+from ferrule.protocol import Limits, StepPlan
+
+# Attention gains from reading a shared prefix once only if that spares it this many tokens.
+_WORTH_SHARING = 8192
+
+
+class Batch:
+    """The row after the last is the padding's: one dummy sequence, in blocks of its own."""
+
+    def __init__(self, limits: Limits, max_context: int, padding_blocks: int) -> None:
+        self.block_size = limits.block_size
+        self.spare_row = limits.max_num_seqs
+        width = -(-max_context // self.block_size)
+        self._block_table = np.zeros((self.spare_row + 1, width), np.int32)
+        self._block_table[-1, :padding_blocks] = limits.num_blocks + np.arange(padding_blocks)
+        self._known = np.zeros(self.spare_row, np.int32)
+        self._token_ids: dict[int, Ints] = {}
+
+    def update(self, plan: StepPlan) -> None:
+        for admission in plan.admitted:
+            row = admission.row
+            self._block_table[row, : len(admission.blocks)] = admission.blocks
+            self._known[row] = len(admission.token_ids)
+            self._token_ids[row] = admission.token_ids
+        for row, index, block in plan.new_blocks:
+            self._block_table[row, index] = block
+
+    def shape(self, plan: StepPlan) -> Shape:
+        """Without padding."""
+        decode = plan.num_decodes == len(plan.rows)
+        lengths = plan.starts + plan.counts
+        shared = decode and self._shares_much(plan.rows, lengths)
+        return Shape(int(plan.counts.sum()), len(plan.rows), int(lengths.max()), decode, shared)
+
+    def sampling_rows(self, plan: StepPlan) -> Ints:
+        """The plan's rows, with the spare one for each request that is still within its prompt."""
+        done = plan.starts + plan.counts >= self._known[plan.rows]
+        return np.where(done, plan.rows, self.spare_row)
+
+    def prompt_tokens(self, plan: StepPlan) -> list[Ints]:
+        """The tokens of the rows that follow the decoding ones."""
+        rest = slice(plan.num_decodes, None)
+        spans = zip(plan.rows[rest], plan.starts[rest], plan.counts[rest], strict=True)
+        return [self._token_ids[row][start : start + count] for row, start, count in spans]
+
+    def lay_out(self, plan: StepPlan, shape: Shape, out: Layout[Ints]) -> None:
+        rows, starts, counts = plan.rows, plan.starts, plan.counts
+        if dummies := shape.requests - len(rows):
+            # Each dummy request takes the next token of the dummy sequence, and the last the rest.
+            rows = np.concatenate([rows, np.full(dummies, self.spare_row, np.int32)])
+            starts = np.concatenate([starts, np.arange(dummies, dtype=np.int32)])
+            counts = np.concatenate([counts, np.ones(dummies, np.int32)])
+            counts[-1] += shape.tokens - counts.sum()
+        out.query_starts[0] = 0
+        counts.cumsum(out=out.query_starts[1:])
+        out.lengths[:] = starts + counts
+        out.block_table[:] = self._block_table[rows, : out.block_table.shape[1]]
+        out.positions[:] = (starts - out.query_starts[:-1]).repeat(counts) + np.arange(shape.tokens)
+        index, offset = np.divmod(out.positions, self.block_size)
+        out.slots[:] = self._block_table[rows.repeat(counts), index] * self.block_size + offset
+
+    def _shares_much(self, rows: Ints, lengths: Ints) -> bool:
+        """Estimates from one block of each request: equal blocks mean equal prefixes up to them."""
+        if len(rows) < 2 or (total := int(lengths.sum())) < 2 * _WORTH_SHARING:
+            return False
+        index = lengths // (2 * self.block_size)
+        index = (1 << np.log2(index + 1).astype(np.int32)) - 1  # so that similar lengths agree
+        _, first = np.unique(self._block_table[rows, index], return_index=True)
+        return bool(lengths[first].sum() < total - max(_WORTH_SHARING, total // 4))

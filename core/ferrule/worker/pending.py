@@ -1,0 +1,47 @@
+"""A step's results on their way from the device."""
+
+import torch
+from torch import Tensor
+
+from ferrule.backend import Platform, Sampled, TopLogprobs
+from ferrule.protocol import Logprobs, StepResult
+from ferrule.worker.edits import Editor
+from ferrule.worker.prompt_scores import Span
+
+
+class Pending:
+    """Starts the download at once, since the next step may reuse the tensors."""
+
+    def __init__(
+        self,
+        platform: Platform,
+        sampled: Sampled,
+        prompts: list[tuple[Span, TopLogprobs]],
+        editors: dict[int, Editor],
+        errors: dict[int, str],
+    ) -> None:
+        def download(tensor: Tensor) -> Tensor:
+            return tensor.to("cpu", copy=True, non_blocking=platform.pin_memory)
+
+        self._token_ids = download(sampled.token_ids)
+        self._logprobs = [download(tensor) for tensor in sampled.logprobs or ()]
+        self._prompts = [(span, [download(t) for t in scores]) for span, scores in prompts]
+        self._editors, self._errors = editors, errors
+        self._done: torch.Event = platform.module.Event()
+        self._done.record()
+        self._result: StepResult | None = None
+
+    def wait(self) -> StepResult:
+        if self._result is None:
+            self._done.synchronize()
+            token_ids = self._token_ids.numpy()
+            for index, editor in self._editors.items():
+                editor.output_ids.append(int(token_ids[index]))
+            logprobs = _on_host(self._logprobs) if self._logprobs else None
+            prompts = {span.request.id: (span.first, _on_host(t)) for span, t in self._prompts}
+            self._result = StepResult(token_ids, logprobs, prompts, self._errors)
+        return self._result
+
+
+def _on_host(tensors: list[Tensor]) -> Logprobs:
+    return Logprobs(*(tensor.numpy() for tensor in tensors))

@@ -1,0 +1,146 @@
+"""The sampling settings and the token counts of the running requests, by row."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ferrule.backend import Adjustments, Filters, Ints, Sampling
+from ferrule.protocol import Admission, Limits, Request, StepPlan
+
+# What a step uploads for each request. Integers travel in the same 32-bit words as the floats.
+COLUMNS = (
+    _TEMPERATURE,
+    _MIN_P,
+    _TOP_P,
+    _REPETITION,
+    _PRESENCE,
+    _FREQUENCY,
+    _TOP_K,
+    _ROW,
+    _UNIFORM,
+) = range(9)
+BYTES_A_TOKEN = 9
+"""In each row of the tables on the device."""
+
+
+class Needs(NamedTuple):
+    """The parts of sampling that some request of a step uses."""
+
+    filters: bool = False
+    adjustments: bool = False
+    num_logprobs: int | None = None
+
+
+class SamplingState:
+    """The row after the last is neutral, and serves padding and unfinished prompts."""
+
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        self._vocab_size, self._spare_row = limits.vocab_size, limits.max_num_seqs
+        rows = self._spare_row + 1
+        self._words = np.zeros((len(COLUMNS), rows), np.int32)
+        self._seeds = np.zeros(rows, np.uint64)
+        self._needs = np.zeros((len(Needs._fields), rows), np.int32)
+        self._set(self._spare_row, (0, 0, 1), (1, 0, 0), self._vocab_size, self._spare_row)
+        self._needs[:, -1] = False, False, -1
+        # Until it has its min_tokens, a request's bias forbids the tokens that would end it.
+        self._min_lengths = np.zeros(rows, np.int32)
+        self._held_back: dict[int, Request] = {}
+
+        shape = (rows, self._vocab_size)
+        self._bias = torch.empty(shape, dtype=torch.float32, device=device)
+        self._in_prompt = torch.empty(shape, dtype=torch.bool, device=device)
+        self._output_counts = torch.empty(shape, dtype=torch.int32, device=device)
+        for table in self._bias, self._in_prompt, self._output_counts:
+            table[-1].zero_()
+
+    def update(self, plan: StepPlan) -> None:
+        for admission in plan.admitted:
+            self._admit(admission)
+        if self._held_back:
+            for row in plan.rows[plan.starts + plan.counts == self._min_lengths[plan.rows]]:
+                self._set_bias(row, self._held_back.pop(row), may_end=True)
+
+    def needs(self, rows: Ints) -> Needs:
+        filters, adjustments, count = self._needs[:, rows].max(axis=1).tolist()
+        return Needs(bool(filters), bool(adjustments), None if count < 0 else count)
+
+    def write(self, rows: Ints, lengths: Ints, out: Ints) -> None:
+        """Fills [COLUMNS, requests] for a step."""
+        out[:] = self._words[:, rows]
+        out[_UNIFORM] = _uniform(self._seeds[rows], lengths).view(np.int32)
+
+    def view(self, words: Tensor, needs: Needs) -> Sampling:
+        """What `write` filled, once it is on the device, as the sampler takes it."""
+        floats = words.view(torch.float32)
+        filters = Filters(floats[_MIN_P], words[_TOP_K], floats[_TOP_P])
+        penalties = floats[_REPETITION], floats[_PRESENCE], floats[_FREQUENCY]
+        tables = self._bias, self._in_prompt, self._output_counts
+        return Sampling(
+            floats[_TEMPERATURE],
+            floats[_UNIFORM],
+            filters if needs.filters else None,
+            Adjustments(words[_ROW], *penalties, *tables) if needs.adjustments else None,
+            needs.num_logprobs,
+        )
+
+    def count(self, sampling: Sampling, token_ids: Tensor) -> None:
+        """Counts the new tokens on the device, so that the next step need not wait for the host."""
+        if sampling.adjustments:
+            self._output_counts[sampling.adjustments.rows, token_ids] += 1
+
+    def _admit(self, admission: Admission) -> None:
+        row, request, params = admission.row, admission.request, admission.request.params
+        shaping = (0, 0, 1) if params.greedy else (params.temperature, params.min_p, params.top_p)
+        top_k = params.top_k if 0 < params.top_k < self._vocab_size and not params.greedy else None
+        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+        min_length = len(request.prompt) + params.min_tokens
+        may_end = len(admission.token_ids) >= min_length
+        banned = params.allowed_token_ids or request.bad_words or not may_end
+        adjusted = bool(banned or params.logit_bias or penalties != (1, 0, 0))
+
+        table_row = row if adjusted else self._spare_row
+        self._set(row, shaping, penalties, top_k or self._vocab_size, table_row)
+        self._seeds[row] = request.seed
+        filtered = shaping[1:] != (0, 1) or top_k is not None
+        self._needs[:, row] = filtered, adjusted, -1 if params.logprobs is None else params.logprobs
+        self._min_lengths[row] = 0 if may_end else min_length
+        self._held_back.pop(row, None)
+        if not may_end:
+            self._held_back[row] = request
+        if adjusted:
+            self._set_bias(row, request, may_end)
+            prompt, output = np.split(admission.token_ids, [len(request.prompt)])
+            ids, counts = np.unique(output, return_counts=True)
+            _fill(self._in_prompt[row], False, prompt, np.ones(len(prompt), bool))
+            _fill(self._output_counts[row], 0, ids, counts)
+
+    def _set(
+        self, row: int, shaping: tuple[float, ...], penalties: tuple[float, ...], *integers: int
+    ) -> None:
+        self._words.view(np.float32)[:_TOP_K, row] = shaping + penalties
+        self._words[_TOP_K:_UNIFORM, row] = integers
+
+    def _set_bias(self, row: int, request: Request, may_end: bool) -> None:
+        allowed, bias = request.params.allowed_token_ids, request.params.logit_bias or {}
+        values = {token: bias.get(token, 0.0) for token in allowed or bias}
+        banned = {word[0] for word in request.bad_words if len(word) == 1}
+        values |= dict.fromkeys(banned if may_end else banned | request.ending_token_ids, -np.inf)
+        ids = np.fromiter(values, np.int32)
+        _fill(self._bias[row], -np.inf if allowed else 0, ids, np.fromiter(values.values(), float))
+
+
+def _fill(row: Tensor, default: float, ids: Ints, values: NDArray[np.generic]) -> None:
+    index = torch.from_numpy(ids.astype(np.int64)).to(row.device, non_blocking=True)
+    source = torch.from_numpy(values).to(row.dtype).to(row.device, non_blocking=True)
+    row.fill_(default).scatter_(0, index, source)
+
+
+def _uniform(seeds: NDArray[np.uint64], lengths: Ints) -> NDArray[np.float32]:
+    """Output number `length` of the SplitMix64 generator: no state, so no batch can change it."""
+    z = seeds + lengths.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return (z >> np.uint64(40)).astype(np.float32) * np.float32(2**-24)

@@ -1,0 +1,28 @@
+"""Starts a GPU, and describes it to ferrule-gpu."""
+
+import torch
+
+from ferrule.backend import Platform
+
+
+def start(rank: int) -> Platform:
+    if torch.version.cuda is None:
+        raise RuntimeError(f"torch {torch.__version__} is not built for CUDA; install one that is")
+    torch.cuda.init()
+    torch.cuda.set_device(rank)
+    card = torch.cuda.get_device_properties(rank)
+    if card.major < 8:
+        raise RuntimeError(f"the {card.name} is older than Ampere (compute capability 8.0)")
+
+    from ferrule_gpu import GpuPlatform, Target
+
+    target = Target(
+        processors=card.multi_processor_count,
+        shared_bytes=card.shared_memory_per_block_optin,
+        dependent_launch=card.major >= 9,
+        tensor_copies=card.major >= 9,
+    )
+    platform = GpuPlatform("cuda", torch.device("cuda", rank), target)
+    if card.total_memory >= 40 * 10**9:
+        platform.max_num_seqs, platform.max_num_batched_tokens = 512, 8192
+    return platform

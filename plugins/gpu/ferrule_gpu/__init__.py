@@ -1,0 +1,6 @@
+"""Triton kernels and stream graphs for any GPU that torch drives through `torch.cuda`."""
+
+from ferrule_gpu.launcher import Target
+from ferrule_gpu.platform import GpuPlatform
+
+__all__ = ["GpuPlatform", "Target"]

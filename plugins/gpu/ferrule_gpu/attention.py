@@ -1,0 +1,139 @@
+"""Paged attention, for decode, prefill and shared prefixes in any mix."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ferrule.backend import AttentionBackend, AttentionSpec, Ints, Layout, Platform, Shape, Step
+from ferrule_gpu import attention_plan
+from ferrule_gpu.attention_plan import BLOCK_SIZE, MAX_PREFIX_PARTS, Division
+from ferrule_gpu.attention_tiles import Heads
+from ferrule_gpu.kernels import decode, heads, prefill
+from ferrule_gpu.launcher import launcher_of, refuse_wide_dtype
+
+_WRITE_TOKENS = 16
+
+
+class GpuAttention(AttentionBackend):
+    handles = frozenset({"qk_norm", "window"})
+    capturable = True
+    # A tile then lies within one block, and can be copied whole.
+    block_size = BLOCK_SIZE
+
+    def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
+        super().__init__(spec, platform)
+        self._launch = launcher_of(platform)
+        self._heads = Heads(spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size)
+        self._sizes = dict(zip(("KV_HEADS", "GROUP", "D"), self._heads, strict=True))
+        self._scale = spec.scale * math.log2(math.e)
+        self._eps = spec.qk_norm.eps if spec.qk_norm else 0.0
+
+    @classmethod
+    def refuses(cls, spec: AttentionSpec) -> str | None:
+        if spec.head_size % 16 or spec.head_size > 256:
+            return "needs a head size that is a multiple of 16, up to 256"
+        if spec.heads > 64 * spec.kv_heads:
+            return "takes at most 64 query heads for each KV head"
+        return refuse_wide_dtype(spec)
+
+    def allocate(self, num_blocks: int) -> None:
+        spec = self.spec
+        shape = (2, num_blocks * spec.kv_heads * self.block_size, spec.head_size)
+        self.keys, self.values = torch.empty(shape, dtype=spec.dtype, device=self.platform.device)
+
+    def plan_size(self, shape: Shape) -> int:
+        return int(self._divide(shape).prefills.stop)
+
+    def plan(self, shape: Shape, host: Layout[Ints], out: Ints) -> None:
+        attention_plan.plan(self._divide(shape), self._heads, shape, host, out)
+
+    def __call__(self, qkv: Tensor, step: Step) -> Tensor:
+        spec, division = self.spec, self._divide(step.shape)
+        out = qkv.new_empty(step.shape.tokens, spec.heads * spec.head_size)
+        parts = qkv.new_empty(
+            division.num_parts, spec.heads, spec.head_size + 16, dtype=torch.float
+        )
+        if step.shape.shared_prefix:
+            self._prefill(qkv, step, division, step.plan[division.members], parts)
+        elif not step.shape.decode:
+            self._write(qkv, step)
+            self._prefill(qkv, step, division, None, out)
+        if division.num_decodes:
+            self._decode(qkv, step, division, out, parts)
+        if division.num_merges:
+            self._merge(step, division, out, parts)
+        return out
+
+    def _divide(self, shape: Shape) -> Division:
+        return attention_plan.divide(self._launch.target, self._heads, shape)
+
+    def _norms(self) -> tuple[Tensor | None, Tensor | None]:
+        return (self.q_norm, self.k_norm) if self.spec.qk_norm else (None, None)
+
+    def _write(self, qkv: Tensor, step: Step) -> None:
+        self._launch(
+            heads.write_cache,
+            (-(-step.shape.tokens // _WRITE_TOKENS) * self.spec.kv_heads,),
+            *(qkv, self._norms()[1], self.rope, self.keys, self.values),
+            *(step.positions, step.slots, step.shape.tokens, self._eps),
+            BT=_WRITE_TOKENS,
+            **self._sizes,
+        )
+
+    def _prefill(
+        self, qkv: Tensor, step: Step, division: Division, members: Tensor | None, out: Tensor
+    ) -> None:
+        tile, copiers = division.prefill, list[Any]((None, None))
+        if self._launch.target.tensor_copies and self.spec.window is None:
+            block = [tile.tokens, next_power_of_2(self.spec.head_size)]
+            copiers = [TensorDescriptor.from_tensor(x, block) for x in (self.keys, self.values)]
+        self._launch(
+            prefill.prefill,
+            (division.num_prefills * self.spec.kv_heads,),
+            *(qkv, self._norms()[0], self.rope, self.keys, self.values, *copiers),
+            *(step.block_table, step.positions, step.plan[division.prefills], members, out),
+            *(step.block_table.shape[1], self._scale, self._eps),
+            WINDOW=self.spec.window,
+            BM=tile.rows,
+            BT=tile.tokens,
+            STAGES=tile.stages,
+            num_warps=tile.warps,
+            **self._sizes,
+        )
+
+    def _decode(
+        self, qkv: Tensor, step: Step, division: Division, out: Tensor, parts: Tensor
+    ) -> None:
+        tile = division.decode
+        self._launch(
+            decode.decode,
+            (division.num_decodes * self.spec.kv_heads,),
+            *(qkv, *self._norms(), self.rope, self.keys, self.values),
+            *(step.block_table, step.plan[division.decodes], out, parts, step.block_table.shape[1]),
+            *(self.spec.window or 2**30, self._scale, self._eps, tile.release, tile.prefetch_tiles),
+            BT=tile.tokens,
+            TALL=tile.tall,
+            EARLY=int(tile.early),
+            STAGES=tile.stages,
+            THREADS=tile.warps * self._launch.target.warp_size,
+            num_warps=tile.warps,
+            **self._sizes,
+        )
+
+    def _merge(self, step: Step, division: Division, out: Tensor, parts: Tensor) -> None:
+        most = division.max_splits + MAX_PREFIX_PARTS * step.shape.shared_prefix
+        most = 8 if most <= 8 else 32 if most <= 32 else 64
+        together = 4 if step.shape.shared_prefix else 1
+        self._launch(
+            decode.merge,
+            (division.num_merges, -(-self.spec.heads // together)),
+            *(parts, step.plan[division.merges], out),
+            HEADS=self.spec.heads,
+            D=self.spec.head_size,
+            BH=together,
+            BP=most,
+        )

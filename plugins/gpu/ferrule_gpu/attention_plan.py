@@ -1,0 +1,179 @@
+"""Shares out a step's attention among programs: lists of items, made on the host once a step."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from ferrule.backend import Ints, Layout, Shape
+from ferrule_gpu import attention_tiles
+from ferrule_gpu.attention_tiles import DecodeTile, Heads, PrefillTile
+from ferrule_gpu.kernels import decode, prefill
+from ferrule_gpu.kernels.heads import PAGE
+from ferrule_gpu.launcher import Target
+
+BLOCK_SIZE: int = PAGE.value
+MAX_PREFIX_PARTS = 8
+_MAX_SPLITS = 32
+
+
+class Division(NamedTuple):
+    """What follows from a step's shape alone: tiles, grids, and the places of the plan's lists."""
+
+    decode: DecodeTile
+    prefill: PrefillTile
+    piece: int
+    """Tokens in a prefill item."""
+    max_splits: int
+    num_decodes: int
+    num_merges: int
+    num_prefills: int
+    """Items that the grid takes at once. Programs come back for any more."""
+    num_parts: int
+    decodes: slice
+    merges: slice
+    members: slice
+    prefills: slice
+
+
+@functools.lru_cache(4096)
+def divide(target: Target, heads: Heads, shape: Shape) -> Division:
+    single = attention_tiles.decode(target, heads, shape)
+    many = attention_tiles.prefill(target, heads, shape)
+    piece, requests = many.rows // heads.group, shape.requests
+    extra = max(1, single.programs // heads.kv_heads)
+    max_splits = min(_MAX_SPLITS, extra, -(-shape.context // single.tokens))
+    decodes = min(requests + extra, requests * max_splits) if shape.decode or requests > 1 else 0
+    merges = min(requests, extra, decodes) if max_splits > 1 else 0
+    parts, members, prefills, listed = 2 * extra, 0, 0, 0
+    if shape.shared_prefix:
+        merges, members, parts = requests, requests, decodes + requests * MAX_PREFIX_PARTS
+        prefills, listed = -(-target.processors // heads.kv_heads), requests * MAX_PREFIX_PARTS
+    elif not shape.decode:
+        listed = shape.tokens // piece + requests
+        prefills = shape.tokens // piece + min(requests, 16)
+    sizes = [
+        decodes * decode.ITEM.value,
+        merges * decode.MERGE.value,
+        members * prefill.MEMBER.value,
+        1 + listed * prefill.ITEM.value,
+    ]
+    ends = np.cumsum([0, *sizes]).tolist()
+    places = map(slice, ends, ends[1:])
+    return Division(single, many, piece, max_splits, decodes, merges, prefills, parts, *places)
+
+
+def plan(division: Division, heads: Heads, shape: Shape, host: Layout[Ints], out: Ints) -> None:
+    shared = prefix_parts = np.zeros(shape.requests, np.int32)
+    singles, items = np.arange(shape.requests), []
+    if shape.shared_prefix:
+        groups = _groups(host)
+        shared, prefix_parts, items = _plan_prefixes(division, groups, shape.requests)
+    elif not shape.decode:
+        counts = np.diff(host.query_starts)
+        apart = (counts == 1) & (division.num_decodes > 0)
+        singles, items = singles[apart], _plan_prompts(division, host, counts * ~apart)
+    listed = out[division.prefills]
+    listed[0] = len(items)
+    listed[1:].reshape(-1, prefill.ITEM.value)[: len(items)] = items if len(items) else 0
+    if division.num_decodes:
+        first_parts = _plan_singles(division, heads, host, singles, shared, prefix_parts, out)
+        if shape.shared_prefix and groups:
+            members = np.concatenate([group.members for group in groups])
+            table = out[division.members].reshape(-1, prefill.MEMBER.value)[: len(members)]
+            table[:, 0], table[:, 1] = members, first_parts[members]
+
+
+def _spread(counts: Ints) -> tuple[Ints, Ints]:
+    """For `counts[i]` items of each owner i: every item's owner, and its index among the owner's."""
+    owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
+    return owners, np.arange(len(owners), dtype=np.int32) - (counts.cumsum() - counts)[owners]
+
+
+def _plan_prompts(division: Division, host: Layout[Ints], counts: Ints) -> Ints:
+    requests, index = _spread(-(-counts // division.piece))
+    first = host.query_starts[requests] + index * division.piece
+    count = np.minimum(division.piece, host.query_starts[requests + 1] - first)
+    end, zero = host.positions[first] + count, np.zeros_like(first)
+    longest_first = np.argsort(-end, kind="stable")
+    return np.array([requests, first, count, zero, end, zero]).T[longest_first]
+
+
+def _plan_singles(
+    division: Division,
+    heads: Heads,
+    host: Layout[Ints],
+    requests: Ints,
+    shared: Ints,
+    prefix_parts: Ints,
+    out: Ints,
+) -> Ints:
+    """Splits by tokens rather than by request, so that one long request holds up no step.
+
+    Returns the first part of each request.
+    """
+    size = division.decode.tokens
+    tokens, positions = host.query_starts[requests], host.lengths[requests] - 1
+    shared, prefix_parts = shared[requests], prefix_parts[requests]
+    tiles = np.maximum(1, (positions - shared + (size - 1)) // size)
+    share = max(1, -(-int(tiles.sum()) // max(1, division.decode.programs // heads.kv_heads)))
+    spans = -(-tiles // np.minimum(-(-tiles // share), division.max_splits))
+    splits = -(-tiles // spans)
+    parts = splits + prefix_parts
+    parts[parts == 1] = 0
+    first_parts = parts.cumsum() - parts
+
+    owner, index = _spread(splits)
+    starts = shared[owner] + index * spans[owner] * size
+    ends = np.minimum(starts + spans[owner] * size, positions[owner])
+    part = np.where(parts > 0, first_parts + prefix_parts, -1)[owner] + index
+    items = np.array([requests[owner], tokens[owner], positions[owner], starts, ends, part]).T
+    table = out[division.decodes].reshape(-1, decode.ITEM.value)
+    table[: len(items)] = items[np.argsort(starts - ends, kind="stable")]  # the longest first
+    table[len(items) :, 0] = -1
+
+    merged = np.array([tokens, first_parts, parts]).T[parts > 0]
+    table = out[division.merges].reshape(-1, decode.MERGE.value)
+    table[: len(merged)] = merged
+    table[len(merged) :, 2] = 0
+    return first_parts
+
+
+class _Group(NamedTuple):
+    members: Ints
+    blocks: int
+    """How many leading blocks they all have in common, and have filled."""
+
+
+def _groups(host: Layout[Ints]) -> list[_Group]:
+    """The requests that begin with the same block."""
+    filled = (host.lengths - 1) // BLOCK_SIZE
+    firsts = np.where(filled > 0, host.block_table[:, 0], -1)
+    blocks, counts = np.unique(firsts, return_counts=True)
+    groups = []
+    for block in blocks[(counts > 1) & (blocks >= 0)]:
+        members = (firsts == block).nonzero()[0]
+        table = host.block_table[members, : filled[members].min()]
+        groups.append(_Group(members, int((table == table[0]).all(axis=0).cumprod().sum())))
+    return groups
+
+
+def _plan_prefixes(
+    division: Division, groups: list[_Group], num_requests: int
+) -> tuple[Ints, Ints, list[tuple[int, ...]]]:
+    """Returns each request's shared tokens, the number of parts that they leave, and the items."""
+    shared, parts = np.zeros((2, num_requests), np.int32)
+    work = sum(-(-len(group.members) // division.piece) * group.blocks for group in groups)
+    share = -(-work // max(1, division.num_prefills - 1))
+    items, first = [], 0
+    for members, blocks in groups:
+        span = max(share, -(-blocks // MAX_PREFIX_PARTS)) * BLOCK_SIZE
+        starts = range(0, blocks * BLOCK_SIZE, span)
+        shared[members], parts[members] = starts.stop, len(starts)
+        for offset in range(0, len(members), division.piece):
+            count = min(division.piece, len(members) - offset)
+            for part, start in enumerate(starts):
+                end = min(start + span, starts.stop)
+                items.append((members[0], first + offset, count, start, end, part))
+        first += len(members)
+    return shared, parts, items

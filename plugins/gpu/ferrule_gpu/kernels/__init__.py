@@ -1,0 +1,1 @@
+"""Triton kernels. They name no vendor beyond `overlap`, and that only behind the flag PDL."""

@@ -1,0 +1,155 @@
+"""Attention for requests with one new token, bound by reading the cache.
+
+A program takes one KV head of one item: a stretch of one request's cached tokens. A request with
+several items, or with a shared prefix, leaves parts for `merge`.
+"""
+
+import triton
+import triton.language as tl
+
+from ferrule_gpu.kernels import heads, overlap
+from ferrule_gpu.kernels.heads import NOTHING, PAGE, padded
+from ferrule_gpu.kernels.overlap import release_if, wait
+
+ITEM = tl.constexpr(6)
+"""Words: request (negative for no item), token, position, start, end, part (negative for none)."""
+MERGE = tl.constexpr(3)
+"""Words: token, first part, number of parts (zero for no item)."""
+
+
+@triton.jit
+def load_tokens(
+    caches, table, head, start, end, KV_HEADS: tl.constexpr, D: tl.constexpr, BT: tl.constexpr
+):
+    row = heads.cache_row(tl.load(table + start // PAGE), head, start % PAGE, KV_HEADS)
+    live = start + tl.arange(0, BT) < end
+    return heads.load_tile(caches[0], row, live, D), heads.load_tile(caches[1], row, live, D)
+
+
+@triton.jit
+def attend(state, q, k, v, start, oldest, end, scale, TALL: tl.constexpr):
+    scores = tl.trans(tl.dot(k, tl.trans(q))) if TALL else tl.dot(q, tl.trans(k))
+    at = start + tl.arange(0, k.shape[0])[None, :]
+    scores = tl.where((at >= oldest) & (at < end), scores, -float("inf"))
+    return heads.absorb(state, scores, v, scale, TALL)
+
+
+@triton.jit(
+    do_not_specialize=["table_width", "window", "release", "prefetch_tiles"],
+    do_not_specialize_on_alignment=["Items"],
+)
+def decode(
+    QKV,
+    QNorm,
+    KNorm,
+    Rope,
+    Keys,
+    Values,
+    Table,
+    Items,
+    Out,
+    Parts,
+    table_width,
+    window,
+    scale,
+    eps,
+    release,
+    prefetch_tiles,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    BT: tl.constexpr,
+    TALL: tl.constexpr,
+    EARLY: tl.constexpr,
+    STAGES: tl.constexpr,
+    THREADS: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """The norms, RoPE and the cache write too. The item that reaches the new token stores it.
+
+    TALL makes K and V the left operands. EARLY loads the first tile before the wait.
+    """
+    head, item = tl.program_id(0) % KV_HEADS, Items + tl.program_id(0) // KV_HEADS * ITEM
+    request, token, position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    start, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+    if request < 0:
+        if tl.program_id(0) == 0:
+            wait(PDL)
+        return
+    release_if(release == overlap.AT_START, PDL)
+    caches, table = (Keys, Values), Table + request * table_width
+    oldest = tl.maximum(position + 1 - window, 0)
+    start = tl.multiple_of(tl.maximum(start, oldest // BT * BT), BT)
+    if EARLY:
+        early_k, early_v = load_tokens(caches, table, head, start, end, KV_HEADS, D, BT)
+    if PDL:
+        at = start + (EARLY + tl.arange(0, THREADS)) * BT
+        wanted = (at < end) & (tl.arange(0, THREADS) < prefetch_tiles)
+        row = heads.cache_row(tl.load(table + at // PAGE, mask=wanted), head, at % PAGE, KV_HEADS)
+        num_bytes = tl.where(wanted, tl.minimum(end - at, BT) * (2 * D), 0)
+        overlap.prefetch(Keys + row.to(tl.int64) * D, num_bytes, PDL)
+        overlap.prefetch(Values + row.to(tl.int64) * D, num_bytes, PDL)
+    angles = heads.load_halves(Rope + position * D, D)
+    q_norm, k_norm = heads.load_norm(QNorm, D), heads.load_norm(KNorm, D)
+    new_row = heads.cache_row(tl.load(table + position // PAGE), head, position % PAGE, KV_HEADS)
+    wait(PDL)
+    release_if(release == overlap.AFTER_WAIT, PDL)
+
+    ROWS: tl.constexpr = max(padded(GROUP), 8 if TALL else 16)
+    g, d = tl.arange(0, ROWS), tl.arange(0, padded(D))[None, :]
+    query_head = head * GROUP + tl.minimum(g, GROUP - 1)
+    source = QKV + token.to(tl.int64) * ((GROUP + 2) * KV_HEADS * D)
+    key = source + (GROUP * KV_HEADS + head) * D
+    new_v = tl.load(key + KV_HEADS * D + d, mask=d < D, other=0.0)
+    q = heads.rotate(source + query_head[:, None] * D, angles, q_norm, eps, D, QNorm is not None)
+    new_k = heads.rotate(key, angles, k_norm, eps, D, KNorm is not None)
+    newest = end == position
+    tl.store(Keys + new_row.to(tl.int64) * D + d, new_k, mask=newest & (d < D))
+    tl.store(Values + new_row.to(tl.int64) * D + d, new_v, mask=newest & (d < D))
+
+    # The softmax starts from the new token, which so needs no trip through the cache.
+    own_score = tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1) * scale
+    total = tl.zeros((ROWS,), tl.float32) + newest.to(tl.float32)
+    state = (total[:, None] * new_v.to(tl.float32), tl.where(newest, own_score, NOTHING), total)
+    if EARLY:
+        state = attend(state, q, early_k, early_v, start, oldest, end, scale, TALL)
+    for first in tl.range(start + EARLY * BT, end, BT, num_stages=STAGES):
+        k, v = load_tokens(caches, table, head, first, end, KV_HEADS, D, BT)
+        state = attend(state, q, k, v, first, oldest, end, scale, TALL)
+    release_if(release == overlap.AFTER_LOOP, PDL)
+
+    if part < 0:
+        out = Out + (token.to(tl.int64) * (KV_HEADS * GROUP) + query_head[:, None]) * D + d
+        tl.store(out, state[0] / state[2][:, None], mask=(g < GROUP)[:, None] & (d < D))
+    else:
+        heads.store_part(Parts, part * (KV_HEADS * GROUP) + query_head, state, g < GROUP, D)
+
+
+@triton.jit(do_not_specialize_on_alignment=["Items"])
+def merge(
+    Parts,
+    Items,
+    Out,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    BH: tl.constexpr,
+    BP: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """Joins a token's parts, at most BP of them, for BH heads."""
+    release_if(True, PDL)
+    item = Items + tl.program_id(0) * MERGE
+    token, first, count = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    wait(PDL)
+    if count > 0:
+        part, d = tl.arange(0, BP)[:, None, None], tl.arange(0, padded(D))[None, None, :]
+        head = tl.program_id(1) * BH + tl.arange(0, BH)[None, :, None]
+        rows = Parts + ((first + part).to(tl.int64) * HEADS + head) * (D + 16)
+        live = (part < count) & (head < HEADS) & (d < D)
+        # Loaded as wide as the values, so that each thread has its own and none need trade them.
+        logs = tl.load(rows + D + d * 0, mask=live, other=NOTHING)
+        means = tl.load(rows + d, mask=live, other=0.0)
+        weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
+        out = tl.sum(means * weights, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
+        pointers = Out + (token.to(tl.int64) * HEADS + head) * D + d
+        tl.store(pointers, out, mask=(head < HEADS) & (d < D))

@@ -1,0 +1,119 @@
+"""What the attention kernels share: the cache's layout, RoPE, and the running softmax.
+
+Keys and values are each [blocks, KV_HEADS, PAGE, D]. RoPE leaves the two elements of each pair
+side by side, in queries and keys alike, which changes no dot product.
+"""
+
+import triton
+import triton.language as tl
+
+from ferrule_gpu.kernels.overlap import release_if, wait
+
+PAGE = tl.constexpr(128)
+NOTHING = tl.constexpr(-1e30)
+"""The running maximum before any score. Minus infinity would give NaN when subtracted."""
+
+
+@triton.constexpr_function
+def padded(size):
+    return triton.next_power_of_2(size)
+
+
+@triton.jit
+def cache_row(block, head, offset, KV_HEADS: tl.constexpr):
+    return (block * KV_HEADS + head) * PAGE + offset
+
+
+@triton.jit
+def load_tile(Cache, row, live, D: tl.constexpr):
+    """The tokens from `row` on, and zeros where not `live`: the cache may hold NaN there."""
+    token, d = tl.arange(0, live.shape[0])[:, None], tl.arange(0, padded(D))[None, :]
+    pointers = Cache + row.to(tl.int64) * D + (token * D + d)
+    return tl.load(pointers, mask=live[:, None] & (d < D), other=0.0)
+
+
+@triton.jit
+def load_halves(pointers, D: tl.constexpr):
+    """[rows, 1] pointers to the two [rows, D / 2] halves of what they point at, in float32."""
+    i = tl.arange(0, padded(D) // 2)[None, :]
+    first = tl.load(pointers + i, mask=i < D // 2, other=0.0)
+    second = tl.load(pointers + D // 2 + i, mask=i < D // 2, other=0.0)
+    return first.to(tl.float32), second.to(tl.float32)
+
+
+@triton.jit
+def load_norm(Weight, D: tl.constexpr):
+    if Weight is None:
+        return 1.0, 1.0
+    else:
+        return load_halves(Weight, D)
+
+
+@triton.jit
+def rotate(pointers, angles, weights, eps, D: tl.constexpr, NORM: tl.constexpr):
+    """Loads heads, and applies any norm and then RoPE."""
+    a, b = load_halves(pointers, D)
+    if NORM:
+        factor = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / D + eps)
+        a, b = a * factor * weights[0], b * factor * weights[1]
+    cos, sin = angles
+    turned = tl.join(a * cos - b * sin, b * cos + a * sin).to(pointers.dtype.element_ty)
+    return tl.reshape(turned, (a.shape[0], padded(D)))
+
+
+@triton.jit
+def absorb(state, scores, v, scale, TALL: tl.constexpr):
+    """Adds a tile of unscaled scores and their values to a running softmax, in base 2."""
+    sums, peak, total = state
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+    total = total * decay + tl.sum(weights, 1)
+    sums *= decay[:, None]
+    if TALL:
+        sums = tl.trans(tl.dot(tl.trans(v), tl.trans(weights.to(v.dtype)), tl.trans(sums)))
+    else:
+        sums = tl.dot(weights.to(v.dtype), v, sums)
+    return sums, new_peak, total
+
+
+@triton.jit
+def store_part(Parts, row, state, live, D: tl.constexpr):
+    """A softmax over some of the keys, for `merge`: each row's mean value and its log-sum-exp."""
+    sums, peak, total = state
+    total = tl.maximum(total, 1e-30)  # a window may have left it no key
+    d, pointers = tl.arange(0, padded(D))[None, :], Parts + row.to(tl.int64) * (D + 16)
+    tl.store(pointers[:, None] + d, sums / total[:, None], mask=live[:, None] & (d < D))
+    tl.store(pointers + D, peak + tl.log2(total), mask=live)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def write_cache(
+    QKV,
+    KNorm,
+    Rope,
+    Keys,
+    Values,
+    Positions,
+    Slots,
+    num_tokens,
+    eps,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    BT: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    release_if(True, PDL)
+    head, d = tl.program_id(0) % KV_HEADS, tl.arange(0, padded(D))[None, :]
+    token = tl.program_id(0) // KV_HEADS * BT + tl.arange(0, BT)[:, None]
+    live = (token < num_tokens) & (d < D)
+    token = tl.minimum(token, num_tokens - 1)
+    angles, slot = load_halves(Rope + tl.load(Positions + token) * D, D), tl.load(Slots + token)
+    weights = load_norm(KNorm, D)
+    wait(PDL)
+    key = QKV + token.to(tl.int64) * ((GROUP + 2) * KV_HEADS * D) + (GROUP * KV_HEADS + head) * D
+    k = rotate(key, angles, weights, eps, D, KNorm is not None)
+    v = tl.load(key + KV_HEADS * D + d, mask=live)
+    place = cache_row(slot // PAGE, head, slot % PAGE, KV_HEADS).to(tl.int64) * D + d
+    tl.store(Keys + place, k, mask=live)
+    tl.store(Values + place, v, mask=live)

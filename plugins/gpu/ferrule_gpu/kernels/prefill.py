@@ -1,0 +1,111 @@
+"""Attention for many queries over the same cached tokens, bound by arithmetic.
+
+A program takes one KV head of one item: up to BM // GROUP tokens, with all their query heads,
+against a stretch of one request's blocks. The tokens are a piece of that request's prompt, or
+else the new tokens of several requests that share the blocks.
+"""
+
+import triton
+import triton.language as tl
+
+from ferrule_gpu.kernels import heads
+from ferrule_gpu.kernels.heads import NOTHING, PAGE, padded
+from ferrule_gpu.kernels.overlap import release_if, wait
+
+ITEM = tl.constexpr(6)
+"""Words: request, first token or member, count, start, end, and for members which of their parts."""
+MEMBER = tl.constexpr(2)
+"""Words: token, first part."""
+
+
+@triton.jit
+def load_whole(Cache, Copier, row, D: tl.constexpr, BT: tl.constexpr):
+    if Copier is None:
+        return heads.load_tile(Cache, row, tl.full((BT,), True, tl.int1), D)
+    else:
+        return Copier.load([row, 0])
+
+
+@triton.jit(do_not_specialize=["table_width"], do_not_specialize_on_alignment=["Items", "Members"])
+def prefill(
+    QKV,
+    QNorm,
+    Rope,
+    Keys,
+    Values,
+    KeyCopier,
+    ValueCopier,
+    Table,
+    Positions,
+    Items,
+    Members,
+    Out,
+    table_width,
+    scale,
+    eps,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    BM: tl.constexpr,
+    BT: tl.constexpr,
+    STAGES: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """Items begins with their number. With Members, Out receives parts for `merge`."""
+    head, num_items = tl.program_id(0) % KV_HEADS, tl.load(Items)
+    # The decode kernel reads the cache ahead of its wait, so it may not start before the write ends.
+    wait(PDL)
+    release_if(True, PDL)
+    for index in range(tl.program_id(0) // KV_HEADS, num_items, tl.num_programs(0) // KV_HEADS):
+        item = Items + 1 + index * ITEM
+        table, first, count = (
+            Table + tl.load(item) * table_width,
+            tl.load(item + 1),
+            tl.load(item + 2),
+        )
+        start, end = tl.load(item + 3), tl.load(item + 4)
+        m, d = tl.arange(0, BM), tl.arange(0, padded(D))[None, :]
+        live, query_head = m < count * GROUP, head * GROUP + m % GROUP
+        member = first + tl.minimum(m // GROUP, count - 1)
+        token = member if Members is None else tl.load(Members + member * MEMBER)
+        position = tl.load(Positions + token)
+        source = QKV + token.to(tl.int64) * ((GROUP + 2) * KV_HEADS * D) + query_head * D
+        angles = heads.load_halves(Rope + position[:, None] * D, D)
+        q = heads.rotate(
+            source[:, None], angles, heads.load_norm(QNorm, D), eps, D, QNorm is not None
+        )
+
+        state = (
+            tl.zeros((BM, padded(D)), tl.float32),
+            tl.full((BM,), NOTHING, tl.float32),
+            tl.zeros((BM,), tl.float32),
+        )
+        # Up to the edge every query sees every key. Beyond it, tiles need masks.
+        if WINDOW is None:
+            edge = (end - count + 1) // BT * BT if Members is None else end
+            for at in tl.range(start, edge, BT, num_stages=STAGES):
+                row = heads.cache_row(tl.load(table + at // PAGE), head, at % PAGE, KV_HEADS)
+                k = load_whole(Keys, KeyCopier, row, D, BT)
+                v = load_whole(Values, ValueCopier, row, D, BT)
+                state = heads.absorb(state, tl.dot(q, tl.trans(k)), v, scale, False)
+        else:
+            edge = tl.maximum(start, tl.maximum(tl.min(position) + 1 - WINDOW, 0) // BT * BT)
+        if Members is None or WINDOW is not None:
+            for at in tl.range(edge, end, BT, num_stages=1 if WINDOW is None else STAGES):
+                row = heads.cache_row(tl.load(table + at // PAGE), head, at % PAGE, KV_HEADS)
+                keys = at + tl.arange(0, BT)
+                k = heads.load_tile(Keys, row, keys < end, D)
+                v = heads.load_tile(Values, row, keys < end, D)
+                seen = keys[None, :] <= position[:, None]
+                if WINDOW is not None:
+                    seen &= keys[None, :] > position[:, None] - WINDOW
+                scores = tl.where(seen, tl.dot(q, tl.trans(k)), -float("inf"))
+                state = heads.absorb(state, scores, v, scale, False)
+
+        if Members is None:
+            out = Out + ((token.to(tl.int64) * (KV_HEADS * GROUP) + query_head) * D)[:, None] + d
+            tl.store(out, state[0] / state[2][:, None], mask=live[:, None] & (d < D))
+        else:
+            part = tl.load(Members + member * MEMBER + 1) + tl.load(item + 5)
+            heads.store_part(Out, part * (KV_HEADS * GROUP) + query_head, state, live, D)

@@ -1,0 +1,70 @@
+"""Launches Triton kernels with the options that a device has, or only compiles them."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from ferrule.backend import Platform, Spec
+
+MAX_COUNTERS = 1 << 16
+
+
+class Target(NamedTuple):
+    """What the tile rules and the kernels know of a device."""
+
+    processors: int
+    shared_bytes: int
+    """The most shared memory that one program may have."""
+    warp_size: int = 32
+    dependent_launch: bool = False
+    """A kernel can start while its predecessor runs, and prefetch to L2 meanwhile."""
+    tensor_copies: bool = False
+    """An engine copies whole tiles to shared memory (TMA)."""
+
+
+class Launcher:
+    def __init__(self, target: Target, device: torch.device) -> None:
+        self.target = target
+        self.counters = torch.zeros(MAX_COUNTERS, dtype=torch.int32, device=device)
+        """For programs to count their arrivals. Each kernel leaves them at zero."""
+        self._options = {"PDL": target.dependent_launch}
+        if target.dependent_launch:
+            self._options["launch_pdl"] = True  # other vendors' compilers refuse even False
+        self._compiled: list[Any] | None = None
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        dry = self._compiled is not None
+        compiled = kernel.run(*args, grid=grid, warmup=dry, **constants, **self._options)
+        if self._compiled is not None:
+            self._compiled.append(compiled)
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Within it, kernels compile side by side and do not run."""
+        self._compiled = compiled = []
+        index, threads = self.counters.device.index, min(16, len(os.sched_getaffinity(0)))
+        try:
+            with ThreadPoolExecutor(
+                threads, "ferrule-compile", torch.cuda.set_device, (index,)
+            ) as pool:
+                with triton.AsyncCompileMode(pool):
+                    yield
+                kernels = {k.result() if hasattr(k, "result") else k for k in compiled}
+                # Asking for `run` loads a kernel and builds its launcher, with a C compiler.
+                list(pool.map(lambda kernel: kernel.run, kernels))
+        finally:
+            self._compiled = None
+
+
+def launcher_of(platform: Platform) -> Launcher:
+    launcher: Launcher = platform.launcher  # type: ignore[attr-defined]
+    return launcher
+
+
+def refuse_wide_dtype(spec: Spec) -> str | None:
+    return None if spec.dtype in (torch.bfloat16, torch.float16) else "needs bfloat16 or float16"
