@@ -1,0 +1,52 @@
+"""Fixtures import on first use, since a folder's own conftest may need to precede Triton."""
+
+import shutil
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny Llama that no test may change."""
+    from tests.support import tiny_checkpoint
+
+    return tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A copy of `tiny`, to be altered."""
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def oracle(tiny):
+    from tests.support import Oracle
+
+    return Oracle(tiny)
+
+
+@pytest.fixture
+def llm(tiny):
+    from tests.support import start
+
+    return start(tiny)
+
+
+@pytest.fixture
+def site(monkeypatch):
+    from tests.support.plugins import Site
+
+    return Site(monkeypatch)
+
+
+@pytest.fixture(params=["eager", "graphs"])
+def any_platform(request, site):
+    """The name of a platform without graphs, and then of one that must replay some."""
+    from tests.support.graphs import GraphPlatform
+
+    platform = GraphPlatform()
+    yield "reference" if request.param == "eager" else site.add_platform(platform)
+    assert request.param == "eager" or platform.graphs.replayed

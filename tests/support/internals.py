@@ -1,0 +1,19 @@
+"""The few facts about an `LLM` that its public interface does not show."""
+
+
+def limits(llm):
+    return _engine(llm).scheduler.limits
+
+
+def num_preemptions(llm):
+    return _engine(llm).scheduler.num_preemptions
+
+
+def holds_nothing(llm):
+    """Whether no request is left, and every block is free or evictable."""
+    scheduler = _engine(llm).scheduler
+    return not scheduler.sequences and scheduler.pool.num_free == scheduler.limits.num_blocks
+
+
+def _engine(llm):
+    return llm._pipeline.engine
