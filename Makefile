@@ -1,0 +1,51 @@
+# make run        streams an answer from a small model, on the hardware that it finds
+# make test       lints, checks types and imports, and runs the tests
+# make test-all   the same, with the long tests
+
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue? Answer in two sentences.
+export PROMPT
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint ci/constraints.txt
+PLUGINS := $(dir $(wildcard plugins/*/pyproject.toml))
+SETTINGS := pyproject.toml $(PLUGINS:%=%pyproject.toml) ci/constraints.txt
+
+# Each process takes one core, and each loads its own torch and models.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+
+.PHONY: run test test-all lint
+
+run: $(VENV)/.run
+	$(BIN)/ferrule chat $(MODEL) --prompt "$$PROMPT" --temperature 0 --max-tokens 256
+
+test: lint
+	$(PYTEST) -m "not long"
+
+test-all: lint
+	$(PYTEST)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.core: pyproject.toml ci/constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.run: $(VENV)/.core $(SETTINGS) ci/hardware.py
+	folders=$$($(BIN)/python ci/hardware.py) && \
+	for folder in $$folders; do $(INSTALL) --editable $$folder || exit; done
+	@touch $@
+
+$(VENV)/.test: $(VENV)/.core $(SETTINGS) ci/requirements.txt
+	$(INSTALL) --requirement ci/requirements.txt $(PLUGINS:%=--editable %)
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("ferrule needs Python 3.11 or later: name one, as in make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
