@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ferrule.backend import AttentionBackend, AttentionSpec, Ints, Layout, Platform, Shape, Step
 from ferrule_gpu import attention_plan
-from ferrule_gpu.attention_plan import BLOCK_SIZE, MAX_PREFIX_PARTS, Division
+from ferrule_gpu.attention_plan import BLOCK_SIZE, Division
 from ferrule_gpu.attention_tiles import Heads
 from ferrule_gpu.kernels import decode, heads, prefill
 from ferrule_gpu.launcher import launcher_of, refuse_wide_dtype
@@ -125,15 +125,12 @@ class GpuAttention(AttentionBackend):
         )
 
     def _merge(self, step: Step, division: Division, out: Tensor, parts: Tensor) -> None:
-        most = division.max_splits + MAX_PREFIX_PARTS * step.shape.shared_prefix
-        most = 8 if most <= 8 else 32 if most <= 32 else 64
-        together = 4 if step.shape.shared_prefix else 1
+        block = 512 if step.shape.requests > 8 else 128
         self._launch(
             decode.merge,
-            (division.num_merges, -(-self.spec.heads // together)),
+            (division.num_merges, -(-out.shape[1] // block)),
             *(parts, step.plan[division.merges], out),
             HEADS=self.spec.heads,
             D=self.spec.head_size,
-            BH=together,
-            BP=most,
+            BLOCK=block,
         )

@@ -30,8 +30,10 @@ class StreamGraphs(GraphBackend):
     def capture(self, run: Callable[[Step], Result], step: Step) -> Graph[Result]:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
-            # "relaxed" lets a kernel be loaded on its first launch.
-            graph.capture_begin(self._pool, capture_error_mode="relaxed")
+            # It makes state that the user's own graphs share, and must be able to write to.
+            with torch.inference_mode(False):
+                # "relaxed" lets a kernel be loaded on its first launch.
+                graph.capture_begin(self._pool, capture_error_mode="relaxed")
             try:
                 result = run(step)
             finally:

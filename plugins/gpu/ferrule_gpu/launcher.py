@@ -35,18 +35,19 @@ class Launcher:
         self._options = {"PDL": target.dependent_launch}
         if target.dependent_launch:
             self._options["launch_pdl"] = True  # other vendors' compilers refuse even False
-        self._compiled: list[Any] | None = None
+        self.compiled: list[Any] | None = None
+        """While it is a list, kernels are compiled into it instead of being run."""
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        dry = self._compiled is not None
+        dry = self.compiled is not None
         compiled = kernel.run(*args, grid=grid, warmup=dry, **constants, **self._options)
-        if self._compiled is not None:
-            self._compiled.append(compiled)
+        if self.compiled is not None:
+            self.compiled.append(compiled)
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
         """Within it, kernels compile side by side and do not run."""
-        self._compiled = compiled = []
+        self.compiled = compiled = []
         index, threads = self.counters.device.index, min(16, len(os.sched_getaffinity(0)))
         try:
             with ThreadPoolExecutor(
@@ -58,7 +59,7 @@ class Launcher:
                 # Asking for `run` loads a kernel and builds its launcher, with a C compiler.
                 list(pool.map(lambda kernel: kernel.run, kernels))
         finally:
-            self._compiled = None
+            self.compiled = None
 
 
 def launcher_of(platform: Platform) -> Launcher:

@@ -8,20 +8,21 @@ import triton
 import triton.language as tl
 
 from ferrule_gpu.kernels import heads, overlap
-from ferrule_gpu.kernels.heads import NOTHING, PAGE, padded
+from ferrule_gpu.kernels.heads import NOTHING, padded
 from ferrule_gpu.kernels.overlap import release_if, wait
 
 ITEM = tl.constexpr(6)
 """Words: request (negative for no item), token, position, start, end, part (negative for none)."""
 MERGE = tl.constexpr(3)
 """Words: token, first part, number of parts (zero for no item)."""
+AT_ONCE = tl.constexpr(16)
 
 
 @triton.jit
 def load_tokens(
     caches, table, head, start, end, KV_HEADS: tl.constexpr, D: tl.constexpr, BT: tl.constexpr
 ):
-    row = heads.cache_row(tl.load(table + start // PAGE), head, start % PAGE, KV_HEADS)
+    row = heads.find_row(table, start, head, KV_HEADS)
     live = start + tl.arange(0, BT) < end
     return heads.load_tile(caches[0], row, live, D), heads.load_tile(caches[1], row, live, D)
 
@@ -85,13 +86,13 @@ def decode(
     if PDL:
         at = start + (EARLY + tl.arange(0, THREADS)) * BT
         wanted = (at < end) & (tl.arange(0, THREADS) < prefetch_tiles)
-        row = heads.cache_row(tl.load(table + at // PAGE, mask=wanted), head, at % PAGE, KV_HEADS)
+        row = heads.find_row(table, tl.where(wanted, at, 0), head, KV_HEADS)
         num_bytes = tl.where(wanted, tl.minimum(end - at, BT) * (2 * D), 0)
         overlap.prefetch(Keys + row.to(tl.int64) * D, num_bytes, PDL)
         overlap.prefetch(Values + row.to(tl.int64) * D, num_bytes, PDL)
     angles = heads.load_halves(Rope + position * D, D)
     q_norm, k_norm = heads.load_norm(QNorm, D), heads.load_norm(KNorm, D)
-    new_row = heads.cache_row(tl.load(table + position // PAGE), head, position % PAGE, KV_HEADS)
+    new_row = heads.find_row(table, position, head, KV_HEADS)
     wait(PDL)
     release_if(release == overlap.AFTER_WAIT, PDL)
 
@@ -127,29 +128,31 @@ def decode(
 
 @triton.jit(do_not_specialize_on_alignment=["Items"])
 def merge(
-    Parts,
-    Items,
-    Out,
-    HEADS: tl.constexpr,
-    D: tl.constexpr,
-    BH: tl.constexpr,
-    BP: tl.constexpr,
-    PDL: tl.constexpr,
+    Parts, Items, Out, HEADS: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
-    """Joins a token's parts, at most BP of them, for BH heads."""
+    """Joins a token's parts for BLOCK elements of its output. No thread needs another's values."""
     release_if(True, PDL)
     item = Items + tl.program_id(0) * MERGE
     token, first, count = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     wait(PDL)
-    if count > 0:
-        part, d = tl.arange(0, BP)[:, None, None], tl.arange(0, padded(D))[None, None, :]
-        head = tl.program_id(1) * BH + tl.arange(0, BH)[None, :, None]
-        rows = Parts + ((first + part).to(tl.int64) * HEADS + head) * (D + 16)
-        live = (part < count) & (head < HEADS) & (d < D)
-        # Loaded as wide as the values, so that each thread has its own and none need trade them.
-        logs = tl.load(rows + D + d * 0, mask=live, other=NOTHING)
-        means = tl.load(rows + d, mask=live, other=0.0)
-        weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
-        out = tl.sum(means * weights, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
-        pointers = Out + (token.to(tl.int64) * HEADS + head) * D + d
-        tl.store(pointers, out, mask=(head < HEADS) & (d < D))
+    element = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live, row = element < HEADS * D, element // D * (D + 16)
+    sums = tl.zeros((BLOCK,), tl.float32)
+    peak, total = sums + NOTHING, sums
+    for done in range(0, count, AT_ONCE):
+        logs, means, new_peak = (), (), peak
+        for i in tl.static_range(AT_ONCE):
+            part = Parts + (first + done + i).to(tl.int64) * (HEADS * (D + 16)) + row
+            wanted = live & (done + i < count)
+            logs += (tl.load(part + D, mask=wanted, other=NOTHING),)
+            means += (tl.load(part + element % D, mask=wanted, other=0.0),)
+        for i in tl.static_range(AT_ONCE):
+            new_peak = tl.maximum(new_peak, logs[i])
+        decay, peak = tl.exp2(peak - new_peak), new_peak
+        sums, total = sums * decay, total * decay
+        for i in tl.static_range(AT_ONCE):
+            weight = tl.exp2(logs[i] - peak)
+            sums, total = sums + weight * means[i], total + weight
+    tl.store(
+        Out + token.to(tl.int64) * (HEADS * D) + element, sums / total, mask=live & (count > 0)
+    )

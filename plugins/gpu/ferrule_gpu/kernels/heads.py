@@ -25,6 +25,12 @@ def cache_row(block, head, offset, KV_HEADS: tl.constexpr):
 
 
 @triton.jit
+def find_row(table, position, head, KV_HEADS: tl.constexpr):
+    index = position // PAGE
+    return cache_row(tl.load(table + index), head, position - index * PAGE, KV_HEADS)
+
+
+@triton.jit
 def load_tile(Cache, row, live, D: tl.constexpr):
     """The tokens from `row` on, and zeros where not `live`: the cache may hold NaN there."""
     token, d = tl.arange(0, live.shape[0])[:, None], tl.arange(0, padded(D))[None, :]

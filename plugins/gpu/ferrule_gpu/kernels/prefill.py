@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ferrule_gpu.kernels import heads
-from ferrule_gpu.kernels.heads import NOTHING, PAGE, padded
+from ferrule_gpu.kernels.heads import NOTHING, padded
 from ferrule_gpu.kernels.overlap import release_if, wait
 
 ITEM = tl.constexpr(6)
@@ -85,7 +85,7 @@ def prefill(
         if WINDOW is None:
             edge = (end - count + 1) // BT * BT if Members is None else end
             for at in tl.range(start, edge, BT, num_stages=STAGES):
-                row = heads.cache_row(tl.load(table + at // PAGE), head, at % PAGE, KV_HEADS)
+                row = heads.find_row(table, at, head, KV_HEADS)
                 k = load_whole(Keys, KeyCopier, row, D, BT)
                 v = load_whole(Values, ValueCopier, row, D, BT)
                 state = heads.absorb(state, tl.dot(q, tl.trans(k)), v, scale, False)
@@ -93,7 +93,7 @@ def prefill(
             edge = tl.maximum(start, tl.maximum(tl.min(position) + 1 - WINDOW, 0) // BT * BT)
         if Members is None or WINDOW is not None:
             for at in tl.range(edge, end, BT, num_stages=1 if WINDOW is None else STAGES):
-                row = heads.cache_row(tl.load(table + at // PAGE), head, at % PAGE, KV_HEADS)
+                row = heads.find_row(table, at, head, KV_HEADS)
                 keys = at + tl.arange(0, BT)
                 k = heads.load_tile(Keys, row, keys < end, D)
                 v = heads.load_tile(Values, row, keys < end, D)

@@ -1,0 +1,26 @@
+"""How far 16-bit log-probabilities are from float32's, with both sides fed the same tokens."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.gpu.rig import DEVICE
+
+
+@torch.inference_mode()
+def errors(checkpoint, outputs, dtype):
+    """Root mean square over every reported log-probability: ferrule's, and transformers' own."""
+    models = [
+        AutoModelForCausalLM.from_pretrained(checkpoint, dtype=each).to(DEVICE)
+        for each in (torch.float32, dtype)
+    ]
+    ours, theirs = [], []
+    for output in outputs:
+        completion, prompt = output.outputs[0], output.prompt_token_ids
+        token_ids = torch.tensor([prompt + completion.token_ids], device=DEVICE)
+        exact, narrow = (m(token_ids).logits[0].float().log_softmax(-1).cpu() for m in models)
+        reported = [*(output.prompt_logprobs or [None] * len(prompt)), *completion.logprobs]
+        for position, entry in enumerate(reported[1:]):
+            for token_id, found in (entry or {}).items():
+                ours.append(found.logprob - exact[position, token_id])
+                theirs.append(narrow[position, token_id] - exact[position, token_id])
+    return [torch.stack(each).square().mean().sqrt().item() for each in (ours, theirs)]

@@ -1,0 +1,114 @@
+"""Compiles what the rules pick for a model, for a GPU that is absent, and prints a JSON report.
+
+    python -m tests.gpu.compile_for TARGET MODEL [ROWS ...]
+
+It is a program of its own because Triton cannot both interpret and compile in one process.
+"""
+
+import json
+import sys
+import types
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ferrule.backend import (
+    Adjustments,
+    EmbeddingSpec,
+    Filters,
+    NormSpec,
+    SamplerSpec,
+    Sampling,
+    Step,
+)
+from ferrule.worker.shapes import Shapes
+from ferrule_gpu import GpuPlatform
+from ferrule_gpu.attention import GpuAttention
+from ferrule_gpu.linear import GpuLinear
+from ferrule_gpu.rowwise import GpuEmbedding, GpuNorm
+from ferrule_gpu.sampler import GpuSampler
+from tests.gpu.models import MODELS
+from tests.gpu.rig import TARGETS
+
+BF16 = torch.bfloat16
+
+
+def absent_platform(name):
+    """Its kernels compile on meta tensors, and gather in `platform.launcher.compiled`."""
+    target = GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
+    driver = types.SimpleNamespace(
+        get_current_device=lambda: name,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: target,
+    )
+    triton.runtime.driver.set_active(driver)
+    platform = GpuPlatform(name, torch.device("cpu"), TARGETS[name])
+    platform.device, platform.launcher.compiled = torch.device("meta"), []
+    return platform
+
+
+def meta(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def loaded(kernel, spec, platform):
+    built = kernel(spec, platform)
+    built.load({name: meta(*shape, dtype=spec.dtype) for name, shape in spec.weight_shapes.items()})
+    return built
+
+
+def run_linear(spec, rows, platform):
+    residual = meta(rows, spec.out_features, dtype=BF16) if spec.residual else None
+    loaded(GpuLinear, spec, platform)(meta(rows, spec.in_features, dtype=BF16), residual)
+
+
+def run_attention(spec, shape, platform):
+    attention = loaded(GpuAttention, spec, platform)
+    attention.rope = meta(shape.context, spec.head_size, dtype=torch.float32)
+    attention.allocate(2**14)  # over 2 GiB, which some compilers address differently
+    ints = meta(shape.tokens)
+    plan = meta(attention.plan_size(shape))
+    step = Step(ints, ints, ints, ints, meta(shape.requests, 8), shape, None, plan, None)
+    width = (spec.heads + 2 * spec.kv_heads) * spec.head_size
+    attention(meta(shape.tokens, width, dtype=BF16), step)
+
+
+def run_the_rest(model, platform):
+    vocab_size, floats = model.vocab_size, meta(2, dtype=torch.float32)
+    spec = EmbeddingSpec(dtype=BF16, vocab_size=vocab_size, width=model.width)
+    hidden = loaded(GpuEmbedding, spec, platform)(meta(2))
+    loaded(GpuNorm, NormSpec(dtype=BF16, width=model.width, eps=1e-6), platform)(hidden)
+    spec = SamplerSpec(dtype=BF16, vocab_size=vocab_size, logprobs_mode="raw_logprobs")
+    tables = (
+        meta(2, vocab_size, dtype=dtype) for dtype in (torch.float32, torch.bool, torch.int32)
+    )
+    adjustments = Adjustments(meta(2), floats, floats, floats, *tables)
+    sampling = Sampling(floats, floats, Filters(floats, meta(2), floats), adjustments, 5)
+    GpuSampler(spec, platform)(meta(2, vocab_size, dtype=BF16), sampling)
+
+
+def main(target, name, *only):
+    platform, model = absent_platform(target), MODELS[name]
+    shapes = [s for s in Shapes(2048, 512, 32768).sample() if not only or str(s.tokens) in only]
+    for shape in shapes:
+        run_attention(model.attention(), shape, platform)
+    for rows in {shape.tokens for shape in shapes}:
+        for spec in model.linears().values():
+            run_linear(spec, rows, platform)
+    run_the_rest(model, platform)
+    report = [
+        {
+            "kernel": kernel.name,
+            "shared_bytes": kernel.metadata.shared,
+            "threads": kernel.metadata.num_warps * TARGETS[target].warp_size,
+            "matrix_instructions": "mma" in kernel.asm["ptx"],
+            "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
+        }
+        for kernel in set(platform.launcher.compiled)
+    ]
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import torch
+
+from ferrule.backend import Layout, Shape
+from ferrule_gpu import attention_plan
+from ferrule_gpu.attention_tiles import Heads
+from tests.gpu import rig
+
+SPECS = {
+    "grouped": rig.attention_spec(4, 2, 32, qk_norm=True),
+    "odd sizes": rig.attention_spec(3, 1, 48),
+    "window": rig.attention_spec(2, 1, 16, window=70),
+    "ungrouped float16": rig.attention_spec(1, 1, 64, dtype=torch.float16),
+    "many queries": rig.attention_spec(12, 1, 16),
+}
+
+
+@pytest.fixture(params=SPECS)
+def pair(request):
+    return rig.AttentionPair(SPECS[request.param], rig.platform(), 4096)
+
+
+def check(pair, counts, **options):
+    assert pair.error(counts, **options) < 1.5 * rig.TOLERANCE[pair.spec.dtype]
+
+
+def test_prompts_chunks_and_decodes_match_the_reference(pair):
+    check(pair, {"a": 127})
+    check(pair, {"a": 1, "b": 150, "c": 1})
+    check(pair, {"a": 1, "c": 1, "b": 131})
+    check(pair, {"a": 1, "b": 1, "c": 1}, decode=True)
+    check(pair, {"b": 1}, decode=True, context=4096)
+    check(pair, {"c": 1})
+
+
+def test_a_request_reads_what_another_writes_in_the_same_step(pair):
+    pair.reserve("writer", 140)
+    pair.share("single", "writer", 1)
+    pair.share("chunk", "writer", 1)
+    check(pair, {"single": 1, "chunk": 9, "writer": 140})
+
+
+def test_shared_prefixes_give_what_separate_ones_do(pair):
+    check(pair, {"a": 260, "b": 128, "alone": 130, "short": 3})
+    for request, source, blocks in ("a1", "a", 2), ("a2", "a", 2), ("b1", "b", 1):
+        pair.share(request, source, blocks)
+    everyone = ["a1", "alone", "b", "a", "short", "b1", "a2"]
+    for _ in range(2):
+        check(pair, dict.fromkeys(everyone, 1), decode=True, shared_prefix=True)
+    check(pair, {"alone": 1, "short": 1}, decode=True, shared_prefix=True)
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_a_decode_plan_covers_each_cached_token_once(seed):
+    draw = np.random.default_rng(seed)
+    count, context = int(draw.choice([1, 2, 8, 24, 256])), int(draw.choice([1024, 65536]))
+    heads = Heads(int(draw.choice([1, 3, 8, 40])), int(draw.choice([1, 4, 7, 64])), 128)
+    lengths = (1 + (context - 1) * draw.random(count) ** draw.choice([0, 1, 8])).astype(np.int32)
+    table = np.arange(count * context // 128, dtype=np.int32).reshape(count, -1)
+    for request in range(1, count):
+        common = draw.integers(table.shape[1])
+        table[request, :common] = table[draw.integers(request), :common]
+    shape = Shape(count, count, context, True, bool(seed % 2))
+    host = Layout(lengths - 1, lengths, np.arange(count + 1, dtype=np.int32), lengths, table)
+    division = attention_plan.divide(rig.TARGETS["sm_90"], heads, shape)
+    plan = np.zeros(division.prefills.stop, np.int32)
+    attention_plan.plan(division, heads, shape, host, plan)
+
+    spans = {token: [] for token in range(count)}
+    for request, token, _, start, end, part in plan[division.decodes].reshape(-1, 6):
+        if request >= 0:
+            spans[token].append((start, end, part))
+    listed, members = plan[division.prefills], plan[division.members].reshape(-1, 2)
+    for leader, first, size, start, end, part in listed[1:].reshape(-1, 6)[: listed[0]]:
+        for token, first_part in members[first : first + size]:
+            assert (table[token, : end // 128] == table[leader, : end // 128]).all()
+            spans[token].append((start, end, first_part + part))
+    merges = {t: range(a, a + n) for t, a, n in plan[division.merges].reshape(-1, 3) if n}
+    for token, found in spans.items():
+        starts, ends, parts = zip(*sorted(found), strict=True)
+        assert [*starts, lengths[token] - 1] == [0, *ends]
+        assert list(parts) == list(merges.get(token, [-1]))
+        assert max(parts) < division.num_parts

@@ -1,0 +1,34 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.gpu.models import MODELS
+from tests.gpu.rig import TARGETS
+
+QUICK = [("sm_80", "smollm2-135m", "1", "8"), ("sm_90", "qwen3-0.6b", "1", "8", "2048")]
+EVERY = [
+    pytest.param((target, model), marks=pytest.mark.long) for target in TARGETS for model in MODELS
+]
+
+
+@pytest.mark.parametrize("arguments", QUICK + EVERY, ids=" ".join)
+def test_what_the_rules_pick_compiles_within_the_limits_of_the_target(arguments, pytestconfig):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.gpu.compile_for", *arguments],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    report, target = json.loads(done.stdout), TARGETS[arguments[0]]
+    products = {"few_rows", "decode", "prefill"}
+    assert {kernel["kernel"] for kernel in report} > products
+    for kernel in report:
+        assert kernel["shared_bytes"] <= target.shared_bytes, kernel
+        assert kernel["threads"] <= 1024, kernel
+        assert kernel["matrix_instructions"] or kernel["kernel"] not in products, kernel
+        assert kernel["waits"] == target.dependent_launch, kernel

@@ -1,0 +1,77 @@
+"""A configuration can compile, pass in the interpreter and still be wrong on a card."""
+
+import pytest
+import torch
+
+from ferrule import LLM, SamplingParams
+from ferrule.worker.shapes import round_up
+from tests.gpu import accuracy, rig
+from tests.gpu.models import MODELS
+from tests.support import tiny_checkpoint
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+SIZES = sorted({round_up(rows) for rows in range(1, 513)})
+every_case = pytest.mark.parametrize(
+    ("model", "target"),
+    [(model, "sm_90") for model in MODELS] + [("qwen3-0.6b", "sm_86"), ("llama-3.1-8b", "sm_80")],
+)
+
+
+@every_case
+@pytest.mark.parametrize("operation", ["qkv", "out", "gate_up", "down", "head"])
+def test_every_linear_configuration_is_right(model, target, operation):
+    spec = MODELS[model].linears()[operation]
+    rig.check_linear(spec, [*SIZES, 3, 13, 100, 2048], rig.platform(target))
+
+
+@every_case
+def test_every_attention_configuration_is_right(model, target):
+    pair = rig.AttentionPair(MODELS[model].attention(), rig.platform(target), 2**17)
+    errors = {
+        "short prompt": pair.error({0: 300}),
+        "prompt": pair.error({"long": 5000}, context=16384),
+    }
+    errors["mixed"] = pair.error(
+        {0: 1, "long": 1} | {i: 3 * i for i in range(1, 128)}, context=16384
+    )
+    for size in 1, 2, 4, 8, 16, 32, 64, 128:
+        short = dict.fromkeys(range(size), 1)
+        errors[size, "short"] = pair.error(short, decode=True)
+        errors[size, "chunk"] = pair.error(short | {0: 40})
+        uneven = dict.fromkeys(["long", *range(1, size)], 1)
+        errors[size, "uneven"] = pair.error(uneven, decode=True, context=16384)
+    for size in 2, 8, 128:
+        sharers = dict.fromkeys([(size, i) for i in range(size)], 1)
+        for request in sharers:
+            pair.share(request, "long", 39)
+        errors[size, "shared"] = pair.error(sharers, decode=True, shared_prefix=True, context=16384)
+    assert max(errors.values()) < 1.5 * rig.TOLERANCE[pair.spec.dtype], errors
+
+
+@pytest.mark.parametrize("batch", [1, 8, 64])
+def test_real_weights_are_as_accurate_as_transformers(batch):
+    llm = LLM(SMOL, platform="cuda", dtype="bfloat16", kv_cache_memory_bytes=2**30)
+    story = "The lighthouse keeper counted the ships that passed the northern cape. " * 50
+    chats = [
+        [{"role": "user", "content": f"{story}Write about the number {n}."}] for n in range(batch)
+    ]
+    params = SamplingParams(temperature=0.8, max_tokens=64, ignore_eos=True, logprobs=5)
+    outputs = llm.chat(chats, params, use_tqdm=False)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    answer = llm.chat(question, SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0].text
+    ours, theirs = accuracy.errors(SMOL, outputs, torch.bfloat16)
+    print(f"batch {batch}: error {ours:.4f}, transformers {theirs:.4f}; {answer!r}")
+    assert len(llm._pipeline.executor.runner.graphs) > 2
+    assert "Paris" in answer
+    assert ours < 1.5 * theirs
+
+
+def test_dropping_an_engine_gives_the_memory_back(tmp_path):
+    held = []
+    for _ in range(3):
+        llm = LLM(tiny_checkpoint(tmp_path), platform="cuda", kv_cache_memory_bytes=2**30)
+        llm.generate("the cat", use_tqdm=False)
+        del llm
+        held.append(torch.cuda.memory_reserved())
+    assert held[2] <= held[0] < 2**29
