@@ -14,6 +14,7 @@ from ferrule.frontend.outputs import RequestOutput
 from ferrule.frontend.pipeline import Pipeline
 from ferrule.frontend.prompts import PromptType, TokensPrompt, as_batch
 from ferrule.progress import Progress
+from ferrule.protocol import Limits
 from ferrule.sampling_params import SamplingParams
 from ferrule.tokens.tokenizer import Tokenizer
 
@@ -110,6 +111,11 @@ class LLM:
             "prompt": text,
             "prompt_token_ids": self._pipeline.prompts.encode(text, tokenization),
         }
+
+    @property
+    def limits(self) -> Limits:
+        """The sizes that the engine settled on, such as `max_model_len`."""
+        return self._pipeline.executor.limits
 
     def get_tokenizer(self) -> Tokenizer:
         if self._pipeline.tokenizer is None:

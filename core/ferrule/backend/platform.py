@@ -19,7 +19,13 @@ class Platform:
     """Tried in this order, before the references."""
 
     dtypes: Sequence[torch.dtype] = (torch.float32, torch.bfloat16, torch.float16)
-    """What `dtype="auto"` may pick: the checkpoint's if it is here, or else the first."""
+    """`dtype="auto"` is the checkpoint's if that is here, or else the first.
+
+    A user may also ask for float32, but for no other that is missing.
+    """
+
+    notes: Sequence[str] = ()
+    """What `ferrule doctor` should say of this device, such as what would make it faster."""
 
     max_num_seqs = 128
     max_num_batched_tokens = 2048

@@ -94,8 +94,8 @@ def _plugin(plugin: Plugin, chosen: bool, verdict: str) -> Facts:
 
 def _platform(platform: "Platform") -> Facts:
     free, total = platform.memory()
-    device = str(platform.device)
-    return {"name": platform.name, "device": device, "free_bytes": free, "total_bytes": total}
+    facts = {"name": platform.name, "device": str(platform.device), "notes": list(platform.notes)}
+    return facts | {"free_bytes": free, "total_bytes": total}
 
 
 def _model(config: EngineConfig, platform: "Platform") -> Facts:
@@ -145,7 +145,8 @@ def _tables(report: Report) -> Iterator[Table]:
         free, total = platform["free_bytes"] / 2**30, platform["total_bytes"] / 2**30
         started = f"{platform['name']}, on {platform['device']}"
         memory = f"{free:.1f} GiB free of {total:.1f} GiB"
-        yield _table("Platform", [("started", started), ("memory", memory)])
+        notes = [("note", note) for note in platform["notes"]]
+        yield _table("Platform", [("started", started), ("memory", memory), *notes])
     if model := report.model:
         graphs = "yes" if model["graphs"] else f"no: {model['graph_obstacle']}"
         facts = [("name", model["name"]), ("dtype", model["dtype"]), ("graphs", graphs)]

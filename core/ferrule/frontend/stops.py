@@ -13,7 +13,7 @@ class StopStrings:
         self._held = ""
 
     def add(self, piece: str, armed: bool) -> tuple[str, str | None]:
-        """Returns the text to let out, and the stop string that ends it, if `armed` and any does."""
+        """Returns the text to let out and, if `armed`, any stop string that ends it."""
         text, old = self._held + piece, len(self._held)
         if self._initials.isdisjoint(text):
             return text, None

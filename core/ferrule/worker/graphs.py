@@ -29,7 +29,7 @@ class Graphs:
         return padded if self._backend and padded and self._backend.takes(padded) else None
 
     def get(self, segment: Callable[[Frame], Result], frame: Frame) -> Callable[[Step], Result]:
-        """How to run a segment on a padded frame. Call it before the upload: it may overwrite it."""
+        """How to run a segment on a padded frame. Capturing overwrites the uploaded step."""
         key = (segment.__name__, frame.step.shape, frame.needs)
         if key in self._graphs:
             return self._graphs[key].replay

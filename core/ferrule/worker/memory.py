@@ -37,8 +37,8 @@ class Budget:
     def check_weights(self, num_bytes: int) -> None:
         if num_bytes > self._free:
             raise FerruleError(
-                f"the weights take {in_units(num_bytes)}, but only {in_units(self._free)} of memory "
-                "is free: free some, or use a smaller model or dtype"
+                f"the weights take {in_units(num_bytes)}, but only {in_units(self._free)} "
+                "of memory is free: free some, or use a smaller model or dtype"
             )
 
     def cache_bytes(self, weights: int, working: int) -> int:

@@ -1,5 +1,7 @@
 """Starts a GPU, and describes it to ferrule-gpu."""
 
+from typing import Any
+
 import torch
 
 from ferrule.backend import Platform
@@ -10,7 +12,7 @@ def start(rank: int) -> Platform:
         raise RuntimeError(f"torch {torch.__version__} is not built for CUDA; install one that is")
     torch.cuda.init()
     torch.cuda.set_device(rank)
-    card = torch.cuda.get_device_properties(rank)
+    card: Any = torch.cuda.get_device_properties(rank)
     if card.major < 8:
         raise RuntimeError(f"the {card.name} is older than Ampere (compute capability 8.0)")
 

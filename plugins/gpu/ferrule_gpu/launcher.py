@@ -47,7 +47,8 @@ class Launcher:
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
         """Within it, kernels compile side by side and do not run."""
-        self.compiled = compiled = []
+        compiled: list[Any] = []
+        self.compiled = compiled
         index, threads = self.counters.device.index, min(16, len(os.sched_getaffinity(0)))
         try:
             with ThreadPoolExecutor(

@@ -38,7 +38,7 @@ class Bench:
 
     def __init__(self, config: EngineConfig) -> None:
         self._llm = load(config)
-        self._limits = self._llm._pipeline.executor.limits
+        self._limits = self._llm.limits
         self._random = random.Random(config.seed)
 
     def seconds(self, requests: Sequence[Lengths], shared: int = 0, **sampling: Any) -> float:

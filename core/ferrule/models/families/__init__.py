@@ -28,11 +28,14 @@ def decoder_spec(
     checkpoint: Checkpoint, dtype: DType, dtypes: Sequence[torch.dtype]
 ) -> DecoderSpec:
     """`dtypes` are those that "auto" may pick on this platform."""
+    asked = None if dtype == "auto" else getattr(torch, dtype)
+    if asked not in (None, torch.float32, *dtypes):
+        raise FerruleError(f"this device has no {dtype}: leave dtype at 'auto'")
     try:
         config = _model_config(copy.deepcopy(checkpoint.settings))
         auto = config.dtype if config.dtype in dtypes else dtypes[0]
         family = FAMILIES[config.model_type]
-        return family(config, auto if dtype == "auto" else getattr(torch, dtype))
+        return family(config, asked or auto)
     except Exception as error:
         raise FerruleError(
             f"cannot use the config.json of {checkpoint.name}: {describe(error)}"

@@ -13,7 +13,7 @@ from ferrule_gpu.kernels.heads import NOTHING, padded
 from ferrule_gpu.kernels.overlap import release_if, wait
 
 ITEM = tl.constexpr(6)
-"""Words: request, first token or member, count, start, end, and for members which of their parts."""
+"""Words: request, first token or member, count, start, end, part (within each member's)."""
 MEMBER = tl.constexpr(2)
 """Words: token, first part."""
 
@@ -54,7 +54,7 @@ def prefill(
 ):
     """Items begins with their number. With Members, Out receives parts for `merge`."""
     head, num_items = tl.program_id(0) % KV_HEADS, tl.load(Items)
-    # The decode kernel reads the cache ahead of its wait, so it may not start before the write ends.
+    # The decode kernel reads the cache ahead of its wait, so it must start after the write.
     wait(PDL)
     release_if(True, PDL)
     for index in range(tl.program_id(0) // KV_HEADS, num_items, tl.num_programs(0) // KV_HEADS):
