@@ -16,7 +16,8 @@ def start(rank: int) -> Platform:
     if card.major < 8:
         raise RuntimeError(f"the {card.name} is older than Ampere (compute capability 8.0)")
 
-    from ferrule_gpu import GpuPlatform, Target
+    from ferrule_cuda.attention import ClusterAttention
+    from ferrule_gpu import GpuPlatform, Target, load_native
 
     target = Target(
         processors=card.multi_processor_count,
@@ -24,7 +25,17 @@ def start(rank: int) -> Platform:
         dependent_launch=card.major >= 9,
         tensor_copies=card.major >= 9,
     )
-    platform = GpuPlatform("cuda", torch.device("cuda", rank), target)
+    native, note = load_native("ferrule_cuda", "nvcc")
+    if native is not None and card.major >= 9 and native.architecture() < 90:
+        # Such code lacks the waits that dependent launch relies on.
+        native, note = (
+            None,
+            "The native kernels were built for an older GPU: reinstall to use them.",
+        )
+    platform = GpuPlatform("cuda", torch.device("cuda", rank), target, native)
+    platform.notes = [note]
+    if native is not None and card.major >= 9:
+        platform.kernels = (ClusterAttention, *platform.kernels)
     if card.total_memory >= 40 * 10**9:
         platform.max_num_seqs, platform.max_num_batched_tokens = 512, 8192
     return platform

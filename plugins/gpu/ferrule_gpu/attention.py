@@ -29,6 +29,7 @@ class GpuAttention(AttentionBackend):
         self._launch = launcher_of(platform)
         self._heads = Heads(spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size)
         self._sizes = dict(zip(("KV_HEADS", "GROUP", "D"), self._heads, strict=True))
+        self._window = spec.window or 2**30
         self._scale = spec.scale * math.log2(math.e)
         self._eps = spec.qk_norm.eps if spec.qk_norm else 0.0
 
@@ -114,7 +115,7 @@ class GpuAttention(AttentionBackend):
             (division.num_decodes * self.spec.kv_heads,),
             *(qkv, *self._norms(), self.rope, self.keys, self.values),
             *(step.block_table, step.plan[division.decodes], out, parts, step.block_table.shape[1]),
-            *(self.spec.window or 2**30, self._scale, self._eps, tile.release, tile.prefetch_tiles),
+            *(self._window, self._scale, self._eps, tile.release, tile.prefetch_tiles),
             BT=tile.tokens,
             TALL=tile.tall,
             EARLY=int(tile.early),

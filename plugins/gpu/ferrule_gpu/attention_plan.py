@@ -65,7 +65,7 @@ def divide(target: Target, heads: Heads, shape: Shape) -> Division:
 
 def plan(division: Division, heads: Heads, shape: Shape, host: Layout[Ints], out: Ints) -> None:
     shared = prefix_parts = np.zeros(shape.requests, np.int32)
-    singles, items = np.arange(shape.requests), []
+    singles, items = np.arange(shape.requests, dtype=np.int32), np.empty(0, np.int32)
     if shape.shared_prefix:
         groups = _groups(host)
         shared, prefix_parts, items = _plan_prefixes(division, groups, shape.requests)
@@ -75,7 +75,7 @@ def plan(division: Division, heads: Heads, shape: Shape, host: Layout[Ints], out
         singles, items = singles[apart], _plan_prompts(division, host, counts * ~apart)
     listed = out[division.prefills]
     listed[0] = len(items)
-    listed[1:].reshape(-1, prefill.ITEM.value)[: len(items)] = items if len(items) else 0
+    listed[1 : 1 + items.size] = items.ravel()
     if division.num_decodes:
         first_parts = _plan_singles(division, heads, host, singles, shared, prefix_parts, out)
         if shape.shared_prefix and groups:
@@ -85,7 +85,7 @@ def plan(division: Division, heads: Heads, shape: Shape, host: Layout[Ints], out
 
 
 def _spread(counts: Ints) -> tuple[Ints, Ints]:
-    """For `counts[i]` items of each owner i: every item's owner, and its index among the owner's."""
+    """For `counts[i]` items of each owner i: every item's owner, and its index within it."""
     owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
     return owners, np.arange(len(owners), dtype=np.int32) - (counts.cumsum() - counts)[owners]
 
@@ -160,7 +160,7 @@ def _groups(host: Layout[Ints]) -> list[_Group]:
 
 def _plan_prefixes(
     division: Division, groups: list[_Group], num_requests: int
-) -> tuple[Ints, Ints, list[tuple[int, ...]]]:
+) -> tuple[Ints, Ints, Ints]:
     """Returns each request's shared tokens, the number of parts that they leave, and the items."""
     shared, parts = np.zeros((2, num_requests), np.int32)
     work = sum(-(-len(group.members) // division.piece) * group.blocks for group in groups)
@@ -176,4 +176,4 @@ def _plan_prefixes(
                 end = min(start + span, starts.stop)
                 items.append((members[0], first + offset, count, start, end, part))
         first += len(members)
-    return shared, parts, items
+    return shared, parts, np.array(items, np.int32)

@@ -28,7 +28,7 @@ class DecodeTile(NamedTuple):
     early: bool = False
     tall: bool = False
     release: int = AFTER_WAIT
-    prefetch_tiles: int = 0
+    prefetch_tiles: int = 1
 
 
 class PrefillTile(NamedTuple):
@@ -42,14 +42,15 @@ class PrefillTile(NamedTuple):
 def decode(target: Target, heads: Heads, shape: Shape) -> DecodeTile:
     pairs, sms = shape.requests * heads.kv_heads, target.processors
     tall = heads.group <= 8
-    if pairs <= sms // 8 and shape.context <= 1024:
-        tile = DecodeTile(128, 4, 1, sms, True, tall, AFTER_LOOP)
-    elif pairs <= sms:
-        tile = DecodeTile(128, 4, 5, sms, release=AT_START, prefetch_tiles=1)
-    elif heads.size <= 64:
-        tile = DecodeTile(128, 4, 3, 3 * sms, tall=tall, prefetch_tiles=1)
+    if pairs <= sms // 8:  # so few that most of the cache can be loaded before the wait
+        size = 64 if shape.context <= 1024 else 128
+        tile = DecodeTile(size, size // 16, 1, 2 * sms, early=True, tall=tall)
+    elif pairs <= sms // 2:
+        tile = DecodeTile(128, 4, 3, 2 * sms, early=True, tall=tall)
+    elif pairs <= (2 if heads.size > 64 else 4) * sms:
+        tile = DecodeTile(128, 4, 3, 2 * sms, release=AFTER_LOOP)
     else:
-        tile = DecodeTile(32, 2, 5, 3 * sms, prefetch_tiles=4)
+        tile = DecodeTile(32, 4 if heads.size > 64 else 2, 5, 2 * sms, release=AT_START)
     tokens, stages = _fitted(target, heads, tile.tokens, tile.stages, 16)
     return tile._replace(tokens=tokens, stages=stages)
 

@@ -1,4 +1,4 @@
-"""Launches Triton kernels with the options that a device has, or only compiles them."""
+"""Launches kernels with the options that a device has, or only compiles them."""
 
 import contextlib
 import os
@@ -28,8 +28,8 @@ class Target(NamedTuple):
 
 
 class Launcher:
-    def __init__(self, target: Target, device: torch.device) -> None:
-        self.target = target
+    def __init__(self, target: Target, device: torch.device, native: Any = None) -> None:
+        self.target, self.native = target, native
         self.counters = torch.zeros(MAX_COUNTERS, dtype=torch.int32, device=device)
         """For programs to count their arrivals. Each kernel leaves them at zero."""
         self._options = {"PDL": target.dependent_launch}
@@ -43,6 +43,16 @@ class Launcher:
         compiled = kernel.run(*args, grid=grid, warmup=dry, **constants, **self._options)
         if self.compiled is not None:
             self.compiled.append(compiled)
+
+    def call_native(self, name: str, dtype: torch.dtype, *args: Any) -> None:
+        """Launches a kernel of csrc/gpu/ops.h, and adds the arguments that they all end with."""
+        if self.compiled is None:
+            plain = (
+                x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in args
+            )
+            stream = torch.cuda.current_stream(self.counters.device).cuda_stream
+            common = dtype == torch.bfloat16, self.target.dependent_launch, stream
+            getattr(self.native, name)(*plain, *common)
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:

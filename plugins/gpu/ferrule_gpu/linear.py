@@ -38,15 +38,22 @@ class GpuLinear(Linear):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         normed = self.spec.norm is not None
         tile = linear_tiles.choose(self._launch.target, x.shape[0], self._n, self._k, normed)
-        norm_inside = self._folded and tile is not None and tile.norms
-        if normed and not norm_inside:
-            weight = None if self._folded else self.norm_weight
-            x = rowwise.rms_norm(self._launch, x, weight, self._eps)
+        x, norm = self._norm_unless(tile is not None and tile.norms, x)
         if tile is None:
             return self._blas(x, residual)
-        out = x.new_empty(x.shape[0], self.spec.out_features) if residual is None else residual
-        self._fused(x, out, tile, norm_inside)
+        out = self._output(x, residual)
+        self._fused(x, out, tile, norm)
         return out
+
+    def _norm_unless(self, kernel_can: bool, x: Tensor) -> tuple[Tensor, bool]:
+        """The product's input, and whether the product's kernel has still to norm it."""
+        if self.spec.norm is None or (kernel_can and self._folded):
+            return x, self.spec.norm is not None
+        weight = None if self._folded else self.norm_weight
+        return rowwise.rms_norm(self._launch, x, weight, self._eps), False
+
+    def _output(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        return x.new_empty(x.shape[0], self.spec.out_features) if residual is None else residual
 
     def _blas(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if residual is not None and self.bias is None and not self.spec.swiglu:

@@ -31,57 +31,73 @@ class LinearTile(NamedTuple):
 @functools.cache
 def choose(target: Target, rows: int, n: int, k: int, normed: bool) -> LinearTile | None:
     """For `rows` times the transpose of [n, k]. None where the BLAS library is faster."""
+    small = n * k <= 2**16 * target.processors  # the registers hold half of it, or more
     if rows == 1:
         return _one_row(target, n, k)
-    if rows <= 16:
-        return _few_rows(target, max(8, next_power_of_2(rows)), n, k, normed)
-    if rows <= 128:
-        return _many_rows(target, next_power_of_2(rows), n, k)
+    if rows <= 16 and small and k <= 3072 and not (rows > 8 and normed):
+        return _sliced(target, max(8, next_power_of_2(rows)), n, k)
+    if rows <= 32:
+        return _fitted(target, _tall(target, max(16, next_power_of_2(rows)), n, k, normed))
+    if rows <= (256 if small else 128):
+        return _fitted(target, _square(target, next_power_of_2(rows), n, k))
     return None
 
 
 def _one_row(target: Target, n: int, k: int) -> LinearTile:
-    width = min(512 if k <= 1024 else 1024 if k <= 3072 or n > 4096 else 2048, next_power_of_2(k))
-    warps = max(1, width // (8 * target.warp_size))
+    """Sixteen bytes a thread from each weight row, and sixteen such loads before the wait."""
+    depth = min(512 if k <= 1024 else 1024 if k <= 3072 or n > 4096 else 2048, next_power_of_2(k))
     height = 16 if k <= 1024 and n >= 24 * target.processors else 4
-    early = min(16 // height, cdiv(k, width))
-    return LinearTile(1, height, width, warps, early=early, norms=True)
+    early = min(16 // height, cdiv(k, depth))
+    warps = max(1, depth // (8 * target.warp_size))
+    return LinearTile(1, height, depth, warps, early=early, norms=True)
 
 
-def _few_rows(target: Target, m: int, n: int, k: int, normed: bool) -> LinearTile:
-    if n * k <= 2**16 * target.processors and k <= 3072:
-        slices = 4 if k <= 1024 else 8
-        height = 32 if n > 32 * target.processors else 16
-        early = cdiv(k, 128 * slices)
-        return LinearTile(
-            m, height, 128, slices, 1, early, True, slices, norms=True, release=AT_START
-        )
-    splits = 1 if normed else _splits(target, cdiv(n, 64), k)
-    tile = LinearTile(16, 64, 128 if normed else 256, 4, 5, 0, True, 1, splits, norms=normed)
-    return _fitted(target, tile._replace(prefetch_bytes=2**15))
+def _sliced(target: Target, m: int, n: int, k: int) -> LinearTile:
+    """All the weights are loaded before the wait."""
+    slices, height = 4 if k <= 1024 else 8, 32 if n > 32 * target.processors else 16
+    early = cdiv(k, 128 * slices)
+    if 2 * (early * height + m) * slices * 128 > target.shared_bytes:
+        return _fitted(target, _tall(target, 16, n, k, False))
+    tile = LinearTile(m, height, 128, slices, early=early, tall=True, slices=slices, norms=True)
+    return tile._replace(release=AT_START)
 
 
-def _many_rows(target: Target, m: int, n: int, k: int) -> LinearTile:
-    m = min(m, 64 if n < 48 * target.processors else 128)
-    height = 128 if n >= 96 * target.processors else 64 if n >= 36 * target.processors else 32
-    if m < 64:
-        height = max(height, 64)
-    splits = _splits(target, cdiv(n, height), k)
-    depth = 64 if m * height > 2**13 else 128
-    tile = LinearTile(m, height, depth, 8 if m == 128 else 4, 4, 0, m < 64, 1, splits)
-    return _fitted(target, tile._replace(prefetch_bytes=2**15))
-
-
-def _splits(target: Target, tiles: int, k: int) -> int:
-    splits = 1
-    while tiles * splits * 2 <= target.processors and splits < 4 and k >= 1024 * splits:
+def _tall(target: Target, m: int, n: int, k: int, normed: bool) -> LinearTile:
+    height = 128 if n >= 96 * target.processors else 64
+    norms, splits = normed and m == 16, 1
+    while not norms and splits < 4 and cdiv(n, height) * splits * 2 <= target.processors:
         splits *= 2
-    return splits
+    splits = splits if k >= 2048 else 1
+    stages = 4 if height == 128 else 5
+    return LinearTile(m, height, 128, 4, stages, tall=True, splits=splits, norms=norms)
+
+
+def _square(target: Target, rows: int, n: int, k: int) -> LinearTile:
+    """The smallest tile of which one wave is enough."""
+    ladder = [
+        (64, 16),
+        (64, 32),
+        (64, 64),
+        *([(128, 64), (128, 128)] if rows > 64 else [(64, 128)]),
+    ]
+    splits = 2 if k >= 8192 and rows * n <= 2**11 * target.processors else 1
+
+    def programs(tile: tuple[int, int]) -> int:
+        return cdiv(rows, tile[0]) * cdiv(n, tile[1]) * splits
+
+    m, height = next((tile for tile in ladder if programs(tile) <= target.processors), ladder[-1])
+    if k >= 3072 and 2 * programs((m, height)) <= target.processors:
+        splits *= 2
+    return LinearTile(m, height, 64 if m == 128 else 128, m // 16, 6, splits=splits)
 
 
 def _fitted(target: Target, tile: LinearTile) -> LinearTile:
-    """With no more stages than shared memory holds."""
-    stage_bytes = 2 * (tile.m + tile.n) * tile.k
-    if 2 * stage_bytes > target.shared_bytes - 2**13:
+    """With no more stages than shared memory holds. A program that fills it releases last."""
+    room, stage_bytes = target.shared_bytes - 2**13, 2 * (tile.m + tile.n) * tile.k
+    if 2 * stage_bytes > room:
         return _fitted(target, tile._replace(k=tile.k // 2))
-    return tile._replace(stages=min(tile.stages, (target.shared_bytes - 2**13) // stage_bytes))
+    return tile._replace(
+        stages=min(tile.stages, room // stage_bytes),
+        release=AFTER_LOOP if tile.n >= 128 else AFTER_WAIT,
+        prefetch_bytes=2**15,
+    )

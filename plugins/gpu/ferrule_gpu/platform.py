@@ -1,27 +1,39 @@
 """A GPU as a ferrule platform."""
 
 import contextlib
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from ferrule.backend import GraphBackend, Platform
+from ferrule.backend import GraphBackend, Kernel, Platform
 from ferrule_gpu.attention import GpuAttention
 from ferrule_gpu.graphs import StreamGraphs
 from ferrule_gpu.launcher import Launcher, Target
 from ferrule_gpu.linear import GpuLinear
+from ferrule_gpu.native import NativeLinear
 from ferrule_gpu.rowwise import GpuEmbedding, GpuNorm
 from ferrule_gpu.sampler import GpuSampler
 
 
 class GpuPlatform(Platform):
-    kernels = (GpuEmbedding, GpuLinear, GpuAttention, GpuNorm, GpuSampler)
+    kernels: Sequence[type[Kernel[Any]]] = (
+        GpuEmbedding,
+        GpuLinear,
+        GpuAttention,
+        GpuNorm,
+        GpuSampler,
+    )
     dtypes = (torch.bfloat16, torch.float16)
     pin_memory = True
     collective_backend = "nccl"
 
-    def __init__(self, name: str, device: torch.device, target: Target) -> None:
+    def __init__(self, name: str, device: torch.device, target: Target, native: Any = None) -> None:
+        """`native` is the vendor's build of csrc/gpu, as `load_native` gives it."""
         super().__init__(name, device)
-        self.launcher = Launcher(target, self.device)
+        self.launcher = Launcher(target, self.device, native)
+        if native is not None:
+            self.kernels = (NativeLinear, *self.kernels)
 
     def graph_backend(self) -> GraphBackend | None:
         return StreamGraphs(self.device)

@@ -54,9 +54,8 @@ def prefill(
 ):
     """Items begins with their number. With Members, Out receives parts for `merge`."""
     head, num_items = tl.program_id(0) % KV_HEADS, tl.load(Items)
-    # The decode kernel reads the cache ahead of its wait, so it must start after the write.
-    wait(PDL)
-    release_if(True, PDL)
+    if (tl.program_id(0) == 0) & (num_items == 0):
+        wait(PDL)
     for index in range(tl.program_id(0) // KV_HEADS, num_items, tl.num_programs(0) // KV_HEADS):
         item = Items + 1 + index * ITEM
         table, first, count = (
@@ -72,9 +71,11 @@ def prefill(
         position = tl.load(Positions + token)
         source = QKV + token.to(tl.int64) * ((GROUP + 2) * KV_HEADS * D) + query_head * D
         angles = heads.load_halves(Rope + position[:, None] * D, D)
-        q = heads.rotate(
-            source[:, None], angles, heads.load_norm(QNorm, D), eps, D, QNorm is not None
-        )
+        weights = heads.load_norm(QNorm, D)
+        wait(PDL)
+        # No sooner, since the decode kernel reads the cache ahead of its own wait.
+        release_if(True, PDL)
+        q = heads.rotate(source[:, None], angles, weights, eps, D, QNorm is not None)
 
         state = (
             tl.zeros((BM, padded(D)), tl.float32),

@@ -1,0 +1,150 @@
+// All that differs between CUDA and HIP.
+//
+// `multiply` adds the product of GROUPS * ROWS rows of `left` (16 at most) and ROWS rows of `right`
+// over 32 columns. A lane gives 8 consecutive columns, its quarter, of one row in each ROWS. That
+// is not how the matrix instructions number the columns, but a dot product does not mind. For each
+// group, the lane is left with its row times SUMS rows of `right`, from quarter * SUMS on.
+#pragma once
+#include <stdexcept>
+#include <type_traits>
+
+#include "ops.h"
+
+#ifdef __HIP__
+#include <hip/hip_runtime.h>
+#define GPU(name) hip##name
+#else
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#define GPU(name) cuda##name
+#endif
+
+namespace ferrule {
+
+#ifdef __HIP__
+
+using BFloat16 = __bf16;
+using Float16 = _Float16;
+constexpr int LANES = 64, ROWS = 16, SUMS = 4;
+__device__ inline int row_of(int lane) { return lane % 16; }
+__device__ inline int quarter_of(int lane) { return lane / 16; }
+
+template <typename T>
+__device__ void multiply(float (&sums)[4], const uint4 (&left)[1], uint4 right) {
+#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
+  constexpr bool brain = std::is_same_v<T, BFloat16>;
+  using Element = std::conditional_t<brain, short, _Float16>;
+  using Four = Element __attribute__((ext_vector_type(4)));
+  using Sums = float __attribute__((ext_vector_type(4)));
+  struct Halves { Four half[2]; };
+  const auto a = __builtin_bit_cast(Halves, right), b = __builtin_bit_cast(Halves, left[0]);
+  Sums c = {sums[0], sums[1], sums[2], sums[3]};
+  for (int i = 0; i < 2; i++) {
+    if constexpr (brain) c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a.half[i], b.half[i], c, 0, 0, 0);
+    else c = __builtin_amdgcn_mfma_f32_16x16x16f16(a.half[i], b.half[i], c, 0, 0, 0);
+  }
+  for (int i = 0; i < SUMS; i++) sums[i] = c[i];
+#else
+  __builtin_trap();
+#endif
+}
+
+__device__ inline uint4 load_streaming(const void* from) { return *static_cast<const uint4*>(from); }
+
+#else
+
+using BFloat16 = __nv_bfloat16;
+using Float16 = __half;
+constexpr int LANES = 32, ROWS = 8, SUMS = 2;
+__device__ inline int row_of(int lane) { return lane / 4; }
+__device__ inline int quarter_of(int lane) { return lane % 4; }
+
+// The instruction itself: 16 x 16 times the transpose of 8 x 16.
+template <typename T>
+__device__ void mma(float (&c)[4], uint4 a, uint2 b) {
+#define FERRULE_MMA(type)                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"     \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+  if constexpr (std::is_same_v<T, BFloat16>) FERRULE_MMA("bf16");
+  else FERRULE_MMA("f16");
+#undef FERRULE_MMA
+}
+
+template <typename T, int GROUPS>
+__device__ void multiply(float (&sums)[4], const uint4 (&left)[GROUPS], uint4 right) {
+  const uint4 upper = left[0], lower = GROUPS == 2 ? left[GROUPS - 1] : uint4{};
+  mma<T>(sums, {upper.x, lower.x, upper.y, lower.y}, {right.x, right.y});
+  mma<T>(sums, {upper.z, lower.z, upper.w, lower.w}, {right.z, right.w});
+}
+
+// For what is read once: it skips L1, and is the first to leave L2.
+__device__ inline uint4 load_streaming(const void* from) {
+  uint4 value;
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], policy; }"
+      : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+      : "l"(from));
+  return value;
+}
+
+#endif
+
+// Dependent launch, under the rules of ferrule_gpu/kernels/overlap.py. No pointer here may be
+// __restrict__, or the compiler could move its loads above the wait.
+enum Release { AT_START, AFTER_WAIT, AFTER_LOOP };
+
+#if __CUDA_ARCH__ >= 900
+__device__ inline void wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ inline void release_if(bool now) {
+  if (now) asm volatile("griddepcontrol.launch_dependents;");
+}
+__device__ inline void prefetch(const void* from, int num_bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(num_bytes));
+}
+#else
+__device__ inline void wait() {}
+__device__ inline void release_if(bool) {}
+__device__ inline void prefetch(const void*, int) {}
+#endif
+
+template <typename T>
+struct alignas(2 * sizeof(T)) Pair {
+  T first, second;
+};
+
+inline void check(GPU(Error_t) status) {
+  if (status != GPU(Success)) {
+    static_cast<void>(GPU(GetLastError)());  // so that it is not blamed on the next call
+    throw std::runtime_error(GPU(GetErrorString)(status));
+  }
+}
+
+struct Launch {
+  dim3 grid;
+  int warps;
+  size_t shared_bytes;
+  bool dependent;
+  Address stream;
+  unsigned cluster = 1;
+
+  template <typename Problem>
+  void operator()(void (*kernel)(Problem), const Problem& problem) const {
+#ifdef __HIP__
+    kernel<<<grid, warps * LANES, shared_bytes, hipStream_t(stream)>>>(problem);
+    check(hipGetLastError());
+#else
+    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                         {cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = dependent;
+    attributes[1].val.clusterDim = {cluster, 1, 1};
+    const cudaLaunchConfig_t config = {grid,       dim3(warps * LANES), shared_bytes, cudaStream_t(stream),
+                                       attributes, cluster > 1 ? 2u : 1u};
+    check(cudaLaunchKernelEx(&config, kernel, problem));
+#endif
+  }
+};
+
+}  // namespace ferrule

@@ -1,0 +1,11 @@
+#include <pybind11/pybind11.h>
+
+#include "ops.h"
+
+PYBIND11_MODULE(_native, module) {
+  module.def("architecture", &ferrule::architecture);
+  module.def("linear", &ferrule::linear);
+#ifdef FERRULE_CUDA
+  module.def("decode", &ferrule::decode);
+#endif
+}

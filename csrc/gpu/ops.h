@@ -1,0 +1,25 @@
+// The native kernels as the host sees them. They take raw addresses and streams, so that a build is
+// tied to no version of torch. Each throws std::runtime_error if it cannot be launched.
+#pragma once
+#include <cstdint>
+
+namespace ferrule {
+
+using Address = std::uintptr_t;
+
+// The virtual architecture of the code that the current device would run, such as 90.
+int architecture();
+
+// The Triton kernels of the same names in ferrule_gpu/kernels say what the arguments mean.
+void linear(Address x, Address weight, Address bias, Address out, int rows, int n, int k, bool norm,
+            bool swiglu, bool residual, float eps, int tiles, int depth, int warps, int release,
+            int prefetch_bytes, bool bfloat16, bool dependent_launch, Address stream);
+
+// CUDA only, from Hopper on.
+void decode(Address qkv, Address q_norm, Address k_norm, Address rope, Address keys, Address values,
+            Address table, Address lengths, Address out, int requests, int kv_heads, int group,
+            int head_size, int table_width, int window, float scale, float eps, int splits,
+            int warps, int release, int prefetch_rounds, bool bfloat16, bool dependent_launch,
+            Address stream);
+
+}  // namespace ferrule

@@ -1,0 +1,58 @@
+"""Decode attention for a few requests, merged within a cluster of blocks. Hopper and later."""
+
+import functools
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ferrule.backend import AttentionSpec, Ints, Layout, Shape, Step
+from ferrule_gpu import Target
+from ferrule_gpu.attention import GpuAttention
+from ferrule_gpu.attention_tiles import Heads
+from ferrule_gpu.linear_tiles import AFTER_WAIT
+
+
+class ClusterTile(NamedTuple):
+    """csrc/gpu/decode.cu says what these mean."""
+
+    splits: int
+    warps: int
+    release: int = AFTER_WAIT
+    prefetch_rounds: int = 0
+
+
+class ClusterAttention(GpuAttention):
+    @classmethod
+    def refuses(cls, spec: AttentionSpec) -> str | None:
+        if spec.head_size not in (64, 128) or spec.heads > 8 * spec.kv_heads:
+            return "needs heads of size 64 or 128, and at most 8 for each KV head"
+        return super().refuses(spec)
+
+    def plan(self, shape: Shape, host: Layout[Ints], out: Ints) -> None:
+        if choose(self._launch.target, self._heads, shape) is None:
+            super().plan(shape, host, out)
+
+    def __call__(self, qkv: Tensor, step: Step) -> Tensor:
+        spec, tile = self.spec, choose(self._launch.target, self._heads, step.shape)
+        if tile is None:
+            return super().__call__(qkv, step)
+        out = qkv.new_empty(step.shape.tokens, spec.heads * spec.head_size)
+        self._launch.call_native(
+            "decode",
+            spec.dtype,
+            *(qkv, *self._norms(), self.rope, self.keys, self.values),
+            *(step.block_table, step.lengths, out, step.shape.requests, *self._heads),
+            *(step.block_table.shape[1], self._window, self._scale, self._eps, *tile),
+        )
+        return out
+
+
+@functools.lru_cache(4096)
+def choose(target: Target, heads: Heads, shape: Shape) -> ClusterTile | None:
+    """Every request gets the same number of blocks, so their lengths may not differ by much."""
+    pairs = shape.requests * heads.kv_heads
+    even = shape.requests == 1 or shape.context <= 1024
+    if not shape.decode or shape.shared_prefix or not even or pairs > target.processors:
+        return None
+    splits = min(target.processors // pairs, 6 if shape.context <= 1024 else 16)
+    return ClusterTile(splits, max(heads.group + 1, 4 if splits == 6 else 12), AFTER_WAIT, 1)
