@@ -1,10 +1,14 @@
 """Fixtures import on first use, since a folder's own conftest may need to precede Triton."""
 
+import os
 import shutil
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+
+# Tiny models gain nothing from threads, and torch's spin for long on a busy machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

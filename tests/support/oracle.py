@@ -10,9 +10,9 @@ TOLERANCE = 1e-3
 
 
 class Oracle:
-    def __init__(self, model):
+    def __init__(self, model, dtype=torch.float32):
         self.model = AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.float32, attn_implementation="eager"
+            model, dtype=dtype, attn_implementation="eager"
         )
 
     @torch.no_grad()
