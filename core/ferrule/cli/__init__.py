@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from ferrule import __version__
-from ferrule.cli import bench, chat, doctor
+from ferrule.cli import bench, chat, doctor, plugin
 from ferrule.cli.flags import engine_errors
 from ferrule.cli.terminal import complain
 from ferrule.errors import FerruleError
@@ -40,6 +40,7 @@ app = typer.Typer(
 app.command()(chat.chat)
 app.command()(doctor.doctor)
 app.add_typer(bench.app, name="bench")
+app.add_typer(plugin.app, name="plugin")
 
 
 def _show_version(asked: bool) -> None:

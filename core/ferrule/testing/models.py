@@ -1,0 +1,144 @@
+"""Tiny models through the engine: eagerly against the references, then in graphs against that."""
+
+import itertools
+import json
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ferrule.backend import Platform
+from ferrule.config import EngineConfig
+from ferrule.engine.engine import Engine
+from ferrule.executor.local import LocalExecutor
+from ferrule.models import weights
+from ferrule.models.checkpoint import Checkpoint
+from ferrule.protocol import Request
+from ferrule.sampling_params import SamplingParams
+from ferrule.testing.numerics import HOST, error, random_weights, tolerance
+from ferrule.testing.report import require
+from ferrule.testing.steps import Steps
+from ferrule.testing.trial import Trial
+from ferrule.worker.worker import Worker
+
+_VOCAB_SIZE = 512
+_COMMON = {
+    "vocab_size": _VOCAB_SIZE,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 256,
+}
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "qwen3": {"head_dim": 128, "tie_word_embeddings": True},
+    "qwen2": {"head_dim": 64},
+    "mistral": {"head_dim": 64, "sliding_window": 40},
+}
+_ENGINE = {"max_num_seqs": 8, "max_num_batched_tokens": 96, "kv_cache_memory_bytes": 2**23}
+# The requests end in turn, so that one graph is replayed with more and more padding.
+_ANSWERS = (8, 3, 7, 6, 2, 6, 5)
+
+
+class _Answer(NamedTuple):
+    """A row for each new token: that token, then the likeliest ones."""
+
+    token_ids: Tensor
+    logprobs: Tensor
+
+
+def models(trial: Trial) -> None:
+    tokens = torch.randint(_VOCAB_SIZE, (200,)).tolist()
+    prompts = [tokens[:131], tokens[:128] + tokens[-5:], tokens[140:155]]
+    prompts += [tokens[-length:] for length in (1, 2, 3, 4)]
+    for family, dtype in zip(_FAMILIES, itertools.cycle(trial.platform.dtypes)):
+        with tempfile.TemporaryDirectory() as folder:
+            _save(Path(folder), family, dtype)
+            _compare(trial, folder, f"{family} in {str(dtype).removeprefix('torch.')}", prompts)
+
+
+def _compare(trial: Trial, folder: str, name: str, prompts: list[list[int]]) -> None:
+    report, platform = trial.report, trial.platform
+    result = report.result("model", name)
+    with report.case(result, "a mixed batch"):
+        worker = _worker(folder, platform, enforce_eager=True)
+        chosen = {choice.kernel for choice in worker.chooser.choices}
+        result.note = ", ".join(k.__name__ for k in platform.kernels if k in chosen)
+        eager, _ = _generate(worker, prompts)
+        dtype = worker.model.spec.head.dtype
+        expected, plain = (_score(folder, each, prompts, eager) for each in (torch.float32, dtype))
+        allowed = tolerance(plain, expected, dtype)
+        result.measure(error(torch.cat([answer.logprobs for answer in eager]), expected), allowed)
+    if (backend := platform.graph_backend()) is None or result.status == "failed":
+        return
+
+    result = report.result("graphs", type(backend))
+    if not worker.chooser.capturable:
+        stuck = ", ".join(sorted(kernel.__name__ for kernel in chosen if not kernel.capturable))
+        result.note = result.note or f"not with {name}: {stuck} cannot be captured"
+        return
+    with report.case(result, name):
+        replayed, num_graphs = _generate(_worker(folder, platform), prompts)
+        require(num_graphs, "no step was captured")
+        for ours, theirs in zip(replayed, eager, strict=True):
+            # A near tie may part the two, and then what follows cannot be compared.
+            end = 1 + int((ours.token_ids[:, 0] == theirs.token_ids[:, 0]).cumprod(0).sum())
+            result.measure(error(ours.logprobs[:end], theirs.logprobs[:end]), allowed)
+
+
+def _worker(folder: str, platform: Platform, **options: Any) -> Worker:
+    config = EngineConfig.from_options(model=folder, **_ENGINE, **options)
+    return Worker(config, Checkpoint(config), platform)
+
+
+def _save(folder: Path, family: str, dtype: torch.dtype) -> None:
+    settings = {"model_type": family, "dtype": str(dtype).removeprefix("torch.")}
+    (folder / "config.json").write_text(json.dumps(settings | _COMMON | _FAMILIES[family]))
+    model = _worker(str(folder), HOST).model
+    tensors: dict[str, Tensor] = {}
+    for operation, layer, kernel in model.operations():
+        if not (model.spec.tied and kernel is model.head):
+            for role, weight in random_weights(kernel.spec).items():
+                names = [name.format(layer=layer) for name in model.spec.sources[operation][role]]
+                # The loader stacks the parts again, so it does not matter where they are cut.
+                parts = (part.clone() for part in weight.tensor_split(len(names)))
+                tensors.update(zip(names, parts, strict=True))
+    save_file(tensors, folder / "model.safetensors")
+
+
+def _generate(worker: Worker, prompts: list[list[int]]) -> tuple[list[_Answer], int]:
+    """The greedy answers, and how many graphs were captured for them."""
+    executor = LocalExecutor(worker, ())
+    engine, params = Engine(worker.config, executor), SamplingParams(temperature=0, logprobs=8)
+    for i, prompt in enumerate(prompts):
+        engine.add(Request(i, np.array(prompt, np.int32), params, 0, len(prompt) + _ANSWERS[i]))
+    rows: list[list[tuple[Tensor, Tensor]]] = [[] for _ in prompts]
+    while engine.busy:
+        output = engine.step()
+        if top := output.logprobs:
+            for i, ids, values in zip(output.request_ids, top.token_ids, top.values, strict=True):
+                rows[i].append((torch.tensor(ids).long(), torch.tensor(values)))
+    num_graphs = len(executor.runner.graphs)
+    executor.close()
+    return [_Answer(*map(torch.stack, zip(*each, strict=True))) for each in rows], num_graphs
+
+
+def _score(
+    folder: str, dtype: torch.dtype, prompts: list[list[int]], answers: list[_Answer]
+) -> Tensor:
+    """The references' log-probabilities of all that was reported, when fed the same tokens."""
+    worker = _worker(folder, HOST, dtype=dtype)
+    model, scores = worker.model, []
+    weights.load_weights(model, weights.Files(worker.checkpoint), HOST.device)
+    steps = Steps([layer.attention for layer in model.layers], model.spec.rope, num_blocks=16)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        steps.clear()
+        tokens = torch.cat([torch.tensor(prompt), answer.token_ids[:-1, 0]])
+        logits = model.logits(model(tokens, steps.next({0: len(tokens)}))[len(prompt) - 1 :])
+        scores.append(logits.float().log_softmax(dim=1).gather(1, answer.token_ids))
+    return torch.cat(scores)

@@ -1,0 +1,69 @@
+"""Random inputs, the references that judge a kernel, and how far from them it may be."""
+
+import dataclasses
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from ferrule.backend import Kernel, Platform, Spec, Weights
+
+K = TypeVar("K", bound=Kernel[Any])
+
+HOST = Platform("reference", "cpu")
+"""The references run here, since the device's own torch operations are on trial too."""
+
+_SLACK = 3
+_FLOAT32_NOISE = 1e-5  # what the order of a long sum can change
+
+
+def random(*shape: int, dtype: torch.dtype, std: float = 1.0) -> Tensor:
+    return (torch.randn(shape) * std).to(dtype)
+
+
+def random_weights(spec: Spec) -> Weights:
+    """Each moves the output: a norm's weight is not one, nor a bias zero."""
+    return {
+        name: random(*shape, dtype=spec.dtype, std=shape[-1] ** -0.5 if len(shape) > 1 else 0.3)
+        + (len(shape) == 1 and name != "bias")
+        for name, shape in spec.weight_shapes.items()
+    }
+
+
+def error(found: Tensor, expected: Tensor) -> float:
+    """The worst row's relative distance, so that it cannot hide among many. NaN is infinite."""
+    distance = (found.cpu().float() - expected).norm(dim=-1)
+    relative = distance / expected.norm(dim=-1).clamp(min=1e-30)
+    return relative.nan_to_num(torch.inf, torch.inf).max().item()
+
+
+def tolerance(plain: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
+    """A few times what plain torch loses in this dtype, which is at least one rounding."""
+    return _SLACK * max(error(plain, expected), torch.finfo(dtype).eps / 2, _FLOAT32_NOISE)
+
+
+def loaded(kernel: type[K], spec: Spec, weights: Weights, platform: Platform) -> K:
+    made = kernel(spec, platform)
+    made.load({name: w.to(platform.device, spec.dtype, copy=True) for name, w in weights.items()})
+    return made
+
+
+class Judge(Generic[K]):
+    """An operation's reference, twice: in float32 for the answer, and in the spec's dtype."""
+
+    def __init__(self, interface: type[K], spec: Spec, weights: Weights) -> None:
+        specs = dataclasses.replace(spec, dtype=torch.float32), spec
+        self.references = [loaded(interface, each, weights, HOST) for each in specs]
+
+    def __call__(self, *arguments: object, rows: int | None = None) -> tuple[Tensor, float]:
+        """The answer's first rows, and the error that they may have."""
+        references: list[Any] = self.references
+        expected, plain = (
+            reference(*(_cast(x, reference.spec.dtype) for x in arguments))[:rows]
+            for reference in references
+        )
+        return expected, tolerance(plain, expected, plain.dtype)
+
+
+def _cast(x: object, dtype: torch.dtype) -> object:
+    return x.to(dtype, copy=True) if isinstance(x, Tensor) and x.is_floating_point() else x
