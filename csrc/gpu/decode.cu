@@ -1,17 +1,17 @@
 // Decode attention for a few requests, with the norms, RoPE and the cache write. A cluster of
 // blocks serves one KV head of one request and merges through shared memory, which saves the
-// kernel that Triton needs for it. The cache's layout is that of ferrule_gpu/kernels/heads.py.
+// kernel that Triton needs for it.
 #include <cooperative_groups.h>
 
 #include <cuda/ptx>
 
-#include "device.cuh"
+#include "heads.cuh"
 
 namespace ferrule {
 namespace {
 
-constexpr int PAGE = 128, TILE = 16, MAX_GROUP = ROWS, MAX_WARPS = 12, MAX_SPLITS = 16;
-constexpr float NOTHING = -1e30f;
+[[maybe_unused]] constexpr int TILE = 16;
+constexpr int MAX_GROUP = ROWS, MAX_WARPS = 12, MAX_SPLITS = 16;
 
 template <typename T>
 struct Problem {
@@ -29,19 +29,6 @@ template <int D>
 struct alignas(16) Part {
   float sums[D], peak, total;
 };
-
-#if __CUDA_ARCH__ >= 900
-
-// Over each run of `width` lanes.
-template <typename Combine>
-__device__ float across(float value, int width, Combine combine) {
-  for (int distance = width / 2; distance; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(~0u, value, distance));
-  }
-  return value;
-}
-__device__ float sum_across(float x, int width) { return across(x, width, [](float a, float b) { return a + b; }); }
-__device__ float max_across(float x, int width) { return across(x, width, [](float a, float b) { return fmaxf(a, b); }); }
 
 // A warp's norm and RoPE of one head. What it needs of the step is fetched on construction.
 template <typename T, int D>
@@ -69,7 +56,7 @@ struct Rotation {
     const float factor = normed ? rsqrtf(sum_across(squares, LANES) / D + eps) : 1;
     for (int j = 0; j < PAIRS; j++) {
       const float x = a[j] * factor * first_weight[j], y = b[j] * factor * second_weight[j];
-      reinterpret_cast<Pair<T>*>(out)[j * LANES + lane] = {T(x * cos[j] - y * sin[j]), T(y * cos[j] + x * sin[j])};
+      reinterpret_cast<unsigned*>(out)[j * LANES + lane] = pack<T>(x * cos[j] - y * sin[j], y * cos[j] + x * sin[j]);
     }
   }
 };
@@ -122,13 +109,13 @@ struct Softmax {
       new_peak = fmaxf(new_peak, score);
     }
     new_peak = max_across(new_peak, 4);
-    const float decay = exp2f(peak - new_peak);
+    const float decay = exp2_fast(peak - new_peak);
     peak = new_peak, total *= decay;
-    alignas(8) Pair<T> weights[2];
+    unsigned weights[2];
     float decays[2];
     for (int i = 0; i < 2; i++) {
-      const float a = exp2f(scores[i][0] - peak), b = exp2f(scores[i][1] - peak);
-      total += a + b, weights[i] = {T(a), T(b)};
+      const float a = exp2_fast(scores[i][0] - peak), b = exp2_fast(scores[i][1] - peak);
+      total += a + b, weights[i] = pack<T>(a, b);
       decays[i] = __shfl_sync(~0u, decay, (quarter * 2 + i) * 4);
     }
 #pragma unroll
@@ -137,7 +124,7 @@ struct Softmax {
       const uint4 transposed = {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
                                 __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
       for (int i = 0; i < 4; i++) sums[e][i] *= decays[i % 2];
-      mma<T>(sums[e], transposed, *reinterpret_cast<const uint2*>(weights));
+      mma<T>(sums[e], transposed, {weights[0], weights[1]});
     }
   }
 
@@ -165,7 +152,7 @@ struct Merged {
     const int lane = threadIdx.x % LANES, index = lane % MAX_SPLITS;
     const Part<D>& own = parts[min(index, count - 1) * stride];
     peak = max_across(own.peak, MAX_SPLITS);
-    const float weight = index < count ? exp2f(own.peak - peak) : 0;
+    const float weight = index < count ? exp2_fast(own.peak - peak) : 0;
     total = sum_across(weight * own.total, MAX_SPLITS);
 #pragma unroll 4
     for (int i = 0; i < count; i++) {
@@ -174,8 +161,6 @@ struct Merged {
     }
   }
 };
-
-#endif
 
 template <typename T, int D>
 __global__ void __launch_bounds__(MAX_WARPS* LANES) attend(Problem<T> p) {

@@ -79,6 +79,14 @@ __device__ void multiply(float (&sums)[4], const uint4 (&left)[GROUPS], uint4 ri
   mma<T>(sums, {upper.z, lower.z, upper.w, lower.w}, {right.z, right.w});
 }
 
+template <typename T>
+__device__ unsigned pack(float low, float high) {
+  unsigned word;
+  if constexpr (std::is_same_v<T, BFloat16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
 // For what is read once: it skips L1, and is the first to leave L2.
 __device__ inline uint4 load_streaming(const void* from) {
   uint4 value;

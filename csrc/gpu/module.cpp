@@ -7,5 +7,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("linear", &ferrule::linear);
 #ifdef FERRULE_CUDA
   module.def("decode", &ferrule::decode);
+  module.def("prefill", &ferrule::prefill);
 #endif
 }

@@ -22,4 +22,10 @@ void decode(Address qkv, Address q_norm, Address k_norm, Address rope, Address k
             int warps, int release, int prefetch_rounds, bool bfloat16, bool dependent_launch,
             Address stream);
 
+// CUDA only, on Hopper alone.
+void prefill(Address qkv, Address q_norm, Address rope, Address keys, Address values, Address table,
+             Address positions, Address items, Address members, Address out, int cache_rows,
+             int kv_heads, int group, int head_size, int table_width, float scale, float eps,
+             int blocks, bool bfloat16, bool dependent_launch, Address stream);
+
 }  // namespace ferrule

@@ -17,9 +17,10 @@ from ferrule.backend import (
     Shape,
     Step,
 )
+from ferrule.discovery import Plugins
+from ferrule.models.choice import Chooser
 from ferrule_gpu import GpuPlatform, Target
 from ferrule_gpu.attention import GpuAttention
-from ferrule_gpu.linear import GpuLinear
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -45,7 +46,12 @@ class Interpreted(GpuPlatform):
 
 
 def platform(target="sm_90"):
-    """With the rules of that target, as far as this machine can follow them."""
+    """With the rules of that target, as far as this machine can follow them.
+
+    "native" is the CUDA plugin as users get it. The others have only the Triton kernels.
+    """
+    if target == "native":
+        return Plugins("cuda").start()
     wanted = TARGETS[target]
     if not ON_GPU:
         return Interpreted("gpu", DEVICE, wanted._replace(dependent_launch=False))
@@ -68,8 +74,10 @@ def error(found, expected):
     return difference.nan_to_num(torch.inf).max().item()
 
 
-def loaded_pair(kernel, reference, spec, on):
-    """The kernel and its float32 reference, with the same random weights."""
+def loaded_pair(interface, spec, on, reference=None):
+    """The platform's kernel and its float32 reference, with the same random weights."""
+    kernel, reference = Chooser(on).choose("", interface, [spec]), reference or interface
+    assert kernel is not interface
     weights = {
         name: random(*shape, dtype=spec.dtype, std=shape[-1] ** -0.5 if len(shape) > 1 else 0.3)
         + ("norm" in name)
@@ -90,7 +98,7 @@ def linear_spec(k, n, features="", dtype=torch.bfloat16):
 
 def check_linear(spec, row_counts, on):
     """The kernel may be half again as far from float32 as plain torch is in the same dtype."""
-    kernel, exact = loaded_pair(GpuLinear, Linear, spec, on)
+    kernel, exact = loaded_pair(Linear, spec, on)
     plain = Linear(spec, on)
     plain.load({name: getattr(exact, name).to(spec.dtype) for name in spec.weight_shapes})
     x = random(max(64, *row_counts), spec.in_features, dtype=spec.dtype, std=3 if spec.norm else 1)
@@ -124,7 +132,7 @@ class AttentionPair:
 
     def __init__(self, spec, on, num_tokens):
         self.spec, self.size = spec, GpuAttention.block_size
-        self.kernel, self.reference = loaded_pair(GpuAttention, SameBlocks, spec, on)
+        self.kernel, self.reference = loaded_pair(AttentionBackend, spec, on, SameBlocks)
         self.free = np.random.default_rng(0).permutation(num_tokens // self.size).tolist()
         angles = (
             torch.arange(num_tokens, device=DEVICE)[:, None] * random(spec.head_size // 2).float()

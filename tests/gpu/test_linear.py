@@ -3,9 +3,7 @@ import torch
 
 from ferrule.backend import Embedding, EmbeddingSpec, Linear, Norm, NormSpec
 from ferrule_gpu import linear_tiles
-from ferrule_gpu.linear import GpuLinear
 from ferrule_gpu.linear_tiles import LinearTile
-from ferrule_gpu.rowwise import GpuEmbedding, GpuNorm
 from tests.gpu import rig
 
 FEATURES = ["", "norm bias", "norm swiglu", "residual", "norm bias swiglu residual"]
@@ -36,7 +34,7 @@ def test_each_way_of_cutting_a_large_layer_is_right(monkeypatch, rows, tile):
 
 def test_loading_again_replaces_packed_weights_in_place():
     spec = rig.linear_spec(64, 32, "norm bias swiglu")
-    kernel, reference = rig.loaded_pair(GpuLinear, Linear, spec, rig.platform())
+    kernel, reference = rig.loaded_pair(Linear, spec, rig.platform())
     address = kernel.weight.data_ptr()
     weights = {name: rig.random(*shape) for name, shape in spec.weight_shapes.items()}
     kernel.load(weights)
@@ -48,13 +46,13 @@ def test_loading_again_replaces_packed_weights_in_place():
 
 def test_norm_matches_the_reference():
     spec = NormSpec(dtype=torch.bfloat16, width=576, eps=0.1)
-    kernel, reference = rig.loaded_pair(GpuNorm, Norm, spec, rig.platform())
+    kernel, reference = rig.loaded_pair(Norm, spec, rig.platform())
     x = rig.random(5, 576)
     assert rig.error(kernel(x), reference(x.float())) < rig.TOLERANCE[torch.bfloat16]
 
 
 def test_embedding_matches_the_reference():
     spec = EmbeddingSpec(dtype=torch.bfloat16, vocab_size=50, width=72)
-    kernel, reference = rig.loaded_pair(GpuEmbedding, Embedding, spec, rig.platform())
+    kernel, reference = rig.loaded_pair(Embedding, spec, rig.platform())
     token_ids = torch.tensor([49, 0, 7, 7], dtype=torch.int32, device=rig.DEVICE)
     assert torch.equal(kernel(token_ids).float(), reference(token_ids))

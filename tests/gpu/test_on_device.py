@@ -14,7 +14,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = sorted({round_up(rows) for rows in range(1, 513)})
 every_case = pytest.mark.parametrize(
     ("model", "target"),
-    [(model, "sm_90") for model in MODELS] + [("qwen3-0.6b", "sm_86"), ("llama-3.1-8b", "sm_80")],
+    [(model, target) for model in MODELS for target in ("sm_90", "native")]
+    + [("qwen3-0.6b", "sm_86"), ("llama-3.1-8b", "sm_80")],
 )
 
 
@@ -47,6 +48,26 @@ def test_every_attention_configuration_is_right(model, target):
             pair.share(request, "long", 39)
         errors[size, "shared"] = pair.error(sharers, decode=True, shared_prefix=True, context=16384)
     assert max(errors.values()) < 1.5 * rig.TOLERANCE[pair.spec.dtype], errors
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("features", ["", "norm bias", "norm bias swiglu", "bias residual"])
+def test_native_linear_layers_take_every_feature(features, dtype):
+    on = rig.platform("native")
+    assert on.launcher.native, on.notes
+    rig.check_linear(rig.linear_spec(832, 2064, features, dtype), [1, 5, 9, 16, 40, 700], on)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("sizes", [(8, 1, 64), (7, 1, 128), (4, 4, 128)])
+def test_native_attention_is_right_at_the_edges_of_blocks(sizes, dtype):
+    spec = rig.attention_spec(*sizes, qk_norm=True, dtype=dtype)
+    pair = rig.AttentionPair(spec, rig.platform("native"), 2**15)
+    lengths = dict(enumerate([1, 14, 126, 127, 128, 257, 900]))
+    errors = [pair.error(lengths | {"filler": 4000}, context=4096)]
+    errors += [pair.error(dict.fromkeys(lengths, 1), decode=True) for _ in range(3)]
+    errors += [pair.error({"filler": 4321, 2: 127, 3: 2}, context=16384)]
+    assert max(errors) < 1.5 * rig.TOLERANCE[dtype], errors
 
 
 @pytest.mark.parametrize("batch", [1, 8, 64])

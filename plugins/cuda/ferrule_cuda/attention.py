@@ -1,4 +1,4 @@
-"""Decode attention for a few requests, merged within a cluster of blocks. Hopper and later."""
+"""Native attention for the steps where it beats Triton's. The cache and the plan are the same."""
 
 import functools
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from torch import Tensor
 from ferrule.backend import AttentionSpec, Ints, Layout, Shape, Step
 from ferrule_gpu import Target
 from ferrule_gpu.attention import GpuAttention
+from ferrule_gpu.attention_plan import Division
 from ferrule_gpu.attention_tiles import Heads
 from ferrule_gpu.linear_tiles import AFTER_WAIT
 
@@ -22,6 +23,8 @@ class ClusterTile(NamedTuple):
 
 
 class ClusterAttention(GpuAttention):
+    """Decodes a few requests in one kernel, which merges within a cluster. Hopper and later."""
+
     @classmethod
     def refuses(cls, spec: AttentionSpec) -> str | None:
         if spec.head_size not in (64, 128) or spec.heads > 8 * spec.kv_heads:
@@ -45,6 +48,24 @@ class ClusterAttention(GpuAttention):
             *(step.block_table.shape[1], self._window, self._scale, self._eps, *tile),
         )
         return out
+
+
+class HopperAttention(ClusterAttention):
+    """Prefills with the warpgroup instructions that Hopper alone has."""
+
+    def _prefill(
+        self, qkv: Tensor, step: Step, division: Division, members: Tensor | None, out: Tensor
+    ) -> None:
+        if self.spec.window or division.prefill.rows != 128:
+            return super()._prefill(qkv, step, division, members, out)
+        blocks = min(division.num_prefills * self.spec.kv_heads, self._launch.target.processors)
+        self._launch.call_native(
+            "prefill",
+            self.spec.dtype,
+            *(qkv, self._norms()[0], self.rope, self.keys, self.values, step.block_table),
+            *(step.positions, step.plan[division.prefills], members, out, self.keys.shape[0]),
+            *(*self._heads, step.block_table.shape[1], self._scale, self._eps, blocks),
+        )
 
 
 @functools.lru_cache(4096)

@@ -69,7 +69,8 @@ def _tall(target: Target, m: int, n: int, k: int, normed: bool) -> LinearTile:
         splits *= 2
     splits = splits if k >= 2048 else 1
     stages = 4 if height == 128 else 5
-    return LinearTile(m, height, 128, 4, stages, tall=True, splits=splits, norms=norms)
+    depth = 256 if height == 64 and k >= 4096 else 128
+    return LinearTile(m, height, depth, 4, stages, tall=True, splits=splits, norms=norms)
 
 
 def _square(target: Target, rows: int, n: int, k: int) -> LinearTile:
