@@ -12,6 +12,11 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint ci/constraints.txt
 PLUGINS := $(dir $(wildcard plugins/*/pyproject.toml))
 SETTINGS := pyproject.toml $(PLUGINS:%=%pyproject.toml) ci/constraints.txt
+NATIVE := CMakeLists.txt $(wildcard cmake/* csrc/*/*)
+
+# These installs stay on this machine, so nvcc need build only for its cards.
+CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep '^[0-9]')
+TORCH_CUDA_ARCH_LIST ?= $(CARDS)
 
 # Each process takes one core, and each loads its own torch and models.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
@@ -37,12 +42,14 @@ $(VENV)/.core: pyproject.toml ci/constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.run: $(VENV)/.core $(SETTINGS) ci/hardware.py
+$(VENV)/.run: $(VENV)/.core $(SETTINGS) $(NATIVE) ci/hardware.py
+	export TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" && \
 	folders=$$($(BIN)/python ci/hardware.py) && \
 	for folder in $$folders; do $(INSTALL) --editable $$folder || exit; done
 	@touch $@
 
-$(VENV)/.test: $(VENV)/.core $(SETTINGS) ci/requirements.txt
+$(VENV)/.test: $(VENV)/.core $(SETTINGS) $(NATIVE) ci/requirements.txt
+	TORCH_CUDA_ARCH_LIST="$(or $(TORCH_CUDA_ARCH_LIST),8.0)" \
 	$(INSTALL) --requirement ci/requirements.txt $(PLUGINS:%=--editable %)
 	@touch $@
 
