@@ -1,0 +1,36 @@
+"""What the attention of every chip has in common."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ferrule.backend import AttentionBackend, NormSpec
+from ferrule_ascend.norm import rms_norm
+
+_MASK_SIZE = 2048
+_narrowed = WeakIdKeyDictionary()
+
+
+class PagedAttention(AttentionBackend):
+    handles = frozenset({"qk_norm"})  # no operator is documented to decode within a window
+    block_size = 128
+    capturable = True
+
+    @functools.cached_property
+    def narrow_rope(self) -> Tensor:
+        """`rope` in the model's dtype. Layers that share the one share the other."""
+        tables, dtype = _narrowed.setdefault(self.rope, {}), self.spec.dtype
+        if dtype not in tables:
+            tables[dtype] = self.rope.to(dtype)
+        return tables[dtype]
+
+    def norm(self, x: Tensor, weight: Tensor, spec: NormSpec) -> Tensor:
+        return rms_norm(x, weight, spec)
+
+
+@functools.cache
+def causal_mask(hidden: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`hidden` above the diagonal. The operators tile this one square over any lengths."""
+    return torch.full((_MASK_SIZE, _MASK_SIZE), hidden, dtype=dtype).triu(1).to(device)
