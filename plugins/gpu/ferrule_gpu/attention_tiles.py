@@ -41,7 +41,7 @@ class PrefillTile(NamedTuple):
 @functools.cache
 def decode(target: Target, heads: Heads, shape: Shape) -> DecodeTile:
     pairs, sms = shape.requests * heads.kv_heads, target.processors
-    tall = heads.group <= 8
+    tall = heads.group <= 8 and target.matrix_side <= 8
     if pairs <= sms // 8:  # so few that most of the cache can be loaded before the wait
         size = 64 if shape.context <= 1024 else 128
         tile = DecodeTile(size, size // 16, 1, 2 * sms, early=True, tall=tall)
@@ -69,6 +69,7 @@ def _fitted(target: Target, heads: Heads, tokens: int, stages: int, rows: int) -
     """Fewer stages, and then smaller tiles, until they fit in shared memory."""
     row_bytes = 2 * next_power_of_2(heads.size)
     room = target.shared_bytes - rows * row_bytes - 2**11
+    stages = min(stages, target.max_stages)
 
     def need() -> int:  # looking up the block takes every other stage
         return 2 * tokens * row_bytes * ((stages + 1) // 2)

@@ -25,6 +25,12 @@ class Target(NamedTuple):
     """A kernel can start while its predecessor runs, and prefetch to L2 meanwhile."""
     tensor_copies: bool = False
     """An engine copies whole tiles to shared memory (TMA)."""
+    matrix_side: int = 8
+    """A product with a shorter side than this gets no matrix instruction."""
+    max_stages: int = 16
+    """Of a loop's software pipeline."""
+    launch_options: tuple[tuple[str, int], ...] = ()
+    """For the vendor's Triton compiler, with every kernel."""
 
 
 class Launcher:
@@ -32,17 +38,22 @@ class Launcher:
         self.target, self.native = target, native
         self.counters = torch.zeros(MAX_COUNTERS, dtype=torch.int32, device=device)
         """For programs to count their arrivals. Each kernel leaves them at zero."""
-        self._options = {"PDL": target.dependent_launch}
+        self._options = dict(target.launch_options, PDL=target.dependent_launch)
         if target.dependent_launch:
             self._options["launch_pdl"] = True  # other vendors' compilers refuse even False
         self.compiled: list[Any] | None = None
         """While it is a list, kernels are compiled into it instead of being run."""
+        self._variants: set[tuple[object, ...]] = set()
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        dry = self.compiled is not None
-        compiled = kernel.run(*args, grid=grid, warmup=dry, **constants, **self._options)
-        if self.compiled is not None:
-            self.compiled.append(compiled)
+        if self.compiled is None:
+            kernel.run(*args, grid=grid, warmup=False, **constants, **self._options)
+            return
+        variant = kernel, *constants.values(), *(getattr(x, "dtype", type(x)) for x in args)
+        if variant not in self._variants:
+            self._variants.add(variant)
+            options = constants | self._options
+            self.compiled.append(kernel.run(*args, grid=grid, warmup=True, **options))
 
     def call_native(self, name: str, dtype: torch.dtype, *args: Any) -> None:
         """Launches a kernel of csrc/gpu/ops.h, and adds the arguments that they all end with."""

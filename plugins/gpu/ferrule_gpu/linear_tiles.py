@@ -35,7 +35,7 @@ def choose(target: Target, rows: int, n: int, k: int, normed: bool) -> LinearTil
     if rows == 1:
         return _one_row(target, n, k)
     if rows <= 16 and small and k <= 3072 and not (rows > 8 and normed):
-        return _sliced(target, max(8, next_power_of_2(rows)), n, k)
+        return _sliced(target, max(target.matrix_side, next_power_of_2(rows)), n, k)
     if rows <= 32:
         return _fitted(target, _tall(target, max(16, next_power_of_2(rows)), n, k, normed))
     if rows <= (256 if small else 128):
@@ -98,7 +98,7 @@ def _fitted(target: Target, tile: LinearTile) -> LinearTile:
     if 2 * stage_bytes > room:
         return _fitted(target, tile._replace(k=tile.k // 2))
     return tile._replace(
-        stages=min(tile.stages, room // stage_bytes),
+        stages=min(tile.stages, target.max_stages, room // stage_bytes),
         release=AFTER_LOOP if tile.n >= 128 else AFTER_WAIT,
         prefetch_bytes=2**15,
     )

@@ -16,7 +16,15 @@ LDS_BYTES = {"gfx90a": 64 * 2**10, "gfx942": 64 * 2**10, "gfx950": 160 * 2**10}
 
 
 def target_of(architecture: str, compute_units: int) -> Target:
-    return Target(compute_units, LDS_BYTES[architecture], warp_size=64)
+    """The stages and the instruction's size are those that AMD advises, and are not measured."""
+    return Target(
+        processors=compute_units,
+        shared_bytes=LDS_BYTES[architecture],
+        warp_size=64,
+        matrix_side=16,
+        max_stages=2,
+        launch_options=(("matrix_instr_nonkdim", 16),),
+    )
 
 
 class Instinct(GpuPlatform):
