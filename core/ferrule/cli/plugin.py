@@ -2,6 +2,9 @@
 
 import logging
 import os
+import re
+from pathlib import Path
+from string import Template
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -10,14 +13,47 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from ferrule import __version__
 from ferrule.cli.terminal import printable
 from ferrule.discovery import Plugins
-from ferrule.errors import FerruleError
+from ferrule.errors import FerruleError, describe
+from ferrule.hooks import API_VERSION
 
 if TYPE_CHECKING:
     from ferrule.testing import Result
 
 app = typer.Typer(no_args_is_help=True, help="Write and check hardware plugins.")
+
+_TEMPLATE = Path(__file__).parents[1] / "testing" / "template"
+
+
+@app.command()
+def new(name: Annotated[str, typer.Argument(help="The platform's, such as 'acme'.")]) -> None:
+    """Write a plugin that already serves models, into the new folder ferrule-NAME."""
+    if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name) or len(name) > 32:
+        raise FerruleError(
+            f"{name!r} cannot name a plugin: use up to 32 lower-case letters and digits, starting "
+            "with a letter, and join words with '_'"
+        )
+    if name == "reference":
+        raise FerruleError("'reference' is ferrule's own platform: choose another name")
+    folder = Path(f"ferrule-{name.replace('_', '-')}")
+    words = {"name": name, "Name": name.title().replace("_", ""), "distribution": folder}
+    versions = {"version": __version__, "api_version": API_VERSION}
+    try:
+        folder.mkdir()
+        for source in _TEMPLATE.rglob("*.tmpl"):
+            place = str(source.relative_to(_TEMPLATE).with_suffix(""))
+            path = folder / place.replace("package", f"ferrule_{name}")
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(Template(source.read_text()).substitute(words | versions))
+    except FileExistsError:
+        raise FerruleError(f"{folder} exists already: move it, or choose another name") from None
+    except OSError as error:
+        raise FerruleError(f"cannot write {folder}: {describe(error)}") from None
+    print(
+        f"Wrote {folder}. Next:\n  pip install --editable ./{folder}\n  ferrule plugin check {name}"
+    )
 
 
 @app.command()

@@ -45,7 +45,7 @@ def _script(steps: Steps, prefix: int, longest: int) -> Iterator[tuple[str, int,
     """What each step is, how many of its tokens are not padding, and the step."""
 
     def step(what: str, counts: dict[str, int], **kind: bool) -> tuple[str, int, Step]:
-        return what, sum(counts.values()), steps.next(dict(counts.items()), **kind)
+        return what, sum(counts.values()), steps.next(counts, **kind)
 
     yield step("one prompt", {"a": prefix - 1})
     yield step("prompts beside a decode", {"a": 1, "b": longest, "c": 1})
@@ -75,7 +75,7 @@ def _compare(
 
     # Earlier requests leave NaN in every slot.
     poison = torch.full((num_blocks * size, width), torch.nan, dtype=spec.dtype)
-    kernel(trial.upload(poison), steps.next(dict.fromkeys(range(num_blocks), size)))
+    kernel(trial.upload(poison), steps.next({str(i): size for i in range(num_blocks)}))
     steps.clear()
 
     for what, rows, step in _script(steps, prefix, longest):

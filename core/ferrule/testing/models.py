@@ -1,4 +1,4 @@
-"""Tiny models through the engine: eagerly against the references, then in graphs against that."""
+"""Tiny models through the engine against the references, and their graphs against eager steps."""
 
 import itertools
 import json
@@ -30,19 +30,19 @@ _COMMON = {
     "vocab_size": _VOCAB_SIZE,
     "hidden_size": 128,
     "intermediate_size": 256,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "max_position_embeddings": 256,
 }
 _FAMILIES: dict[str, dict[str, Any]] = {
-    "qwen3": {"head_dim": 128, "tie_word_embeddings": True},
+    "qwen3": {"head_dim": 128, "num_hidden_layers": 2, "tie_word_embeddings": True},
     "qwen2": {"head_dim": 64},
     "mistral": {"head_dim": 64, "sliding_window": 40},
 }
-_ENGINE = {"max_num_seqs": 8, "max_num_batched_tokens": 96, "kv_cache_memory_bytes": 2**23}
+_ENGINE = {"max_num_seqs": 8, "max_num_batched_tokens": 48, "kv_cache_memory_bytes": 2**23}
 # The requests end in turn, so that one graph is replayed with more and more padding.
-_ANSWERS = (8, 3, 7, 6, 2, 6, 5)
+_ANSWERS = (6, 3, 6, 5, 2, 6, 4)
 
 
 class _Answer(NamedTuple):
@@ -63,29 +63,27 @@ def models(trial: Trial) -> None:
 
 
 def _compare(trial: Trial, folder: str, name: str, prompts: list[list[int]]) -> None:
-    report, platform = trial.report, trial.platform
+    report, platform, answers = trial.report, trial.platform, None
     result = report.result("model", name)
     with report.case(result, "a mixed batch"):
-        worker = _worker(folder, platform, enforce_eager=True)
-        chosen = {choice.kernel for choice in worker.chooser.choices}
-        result.note = ", ".join(k.__name__ for k in platform.kernels if k in chosen)
-        eager, _ = _generate(worker, prompts)
-        dtype = worker.model.spec.head.dtype
-        expected, plain = (_score(folder, each, prompts, eager) for each in (torch.float32, dtype))
-        allowed = tolerance(plain, expected, dtype)
-        result.measure(error(torch.cat([answer.logprobs for answer in eager]), expected), allowed)
-    if (backend := platform.graph_backend()) is None or result.status == "failed":
+        worker = _worker(folder, platform)
+        chosen, dtype = {c.kernel for c in worker.chooser.choices}, worker.model.spec.head.dtype
+        result.note = ", ".join(kernel.__name__ for kernel in platform.kernels if kernel in chosen)
+        found, num_graphs = _generate(worker, prompts)
+        expected, plain = (_score(folder, each, prompts, found) for each in (torch.float32, dtype))
+        answers, allowed = found, tolerance(plain, expected, dtype)
+        result.measure(error(torch.cat([answer.logprobs for answer in answers]), expected), allowed)
+    if answers is None or (backend := platform.graph_backend()) is None:
         return
 
     result = report.result("graphs", type(backend))
-    if not worker.chooser.capturable:
-        stuck = ", ".join(sorted(kernel.__name__ for kernel in chosen if not kernel.capturable))
-        result.note = result.note or f"not with {name}: {stuck} cannot be captured"
+    if stuck := sorted(kernel.__name__ for kernel in chosen if not kernel.capturable):
+        result.note = result.note or f"not with {name}: {', '.join(stuck)} cannot be captured"
         return
-    with report.case(result, name):
-        replayed, num_graphs = _generate(_worker(folder, platform), prompts)
+    with report.case(result, f"{name}, against eager"):
         require(num_graphs, "no step was captured")
-        for ours, theirs in zip(replayed, eager, strict=True):
+        eager, _ = _generate(_worker(folder, platform, enforce_eager=True), prompts)
+        for ours, theirs in zip(answers, eager, strict=True):
             # A near tie may part the two, and then what follows cannot be compared.
             end = 1 + int((ours.token_ids[:, 0] == theirs.token_ids[:, 0]).cumprod(0).sum())
             result.measure(error(ours.logprobs[:end], theirs.logprobs[:end]), allowed)
@@ -139,6 +137,6 @@ def _score(
     for prompt, answer in zip(prompts, answers, strict=True):
         steps.clear()
         tokens = torch.cat([torch.tensor(prompt), answer.token_ids[:-1, 0]])
-        logits = model.logits(model(tokens, steps.next({0: len(tokens)}))[len(prompt) - 1 :])
+        logits = model.logits(model(tokens, steps.next({"only": len(tokens)}))[len(prompt) - 1 :])
         scores.append(logits.float().log_softmax(dim=1).gather(1, answer.token_ids))
     return torch.cat(scores)

@@ -1,7 +1,7 @@
 """Steps without a scheduler: the caller says what each request adds, and the worker lays it out."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,17 +46,17 @@ class Steps:
     def clear(self) -> None:
         """Frees every block. Block 0, where stray writes tend to land, goes to the next request."""
         self._free = [*(torch.randperm(self._num_blocks - 1) + 1).tolist(), 0]
-        self._blocks: dict[Hashable, list[int]] = {}
-        self._lengths: dict[Hashable, int] = {}
+        self._blocks: dict[str, list[int]] = {}
+        self._lengths: dict[str, int] = {}
 
-    def share(self, request: Hashable, source: Hashable, length: int) -> None:
+    def share(self, request: str, source: str, length: int) -> None:
         """Starts a request on whole blocks of another, which may have yet to fill them."""
         self._blocks[request] = self._reserve(source, length)[: length // self._size]
         self._lengths[request] = length
 
     def next(
         self,
-        counts: Mapping[Hashable, int],
+        counts: Mapping[str, int],
         *,
         decode: bool = False,
         shared_prefix: bool = False,
@@ -79,7 +79,7 @@ class Steps:
         self._staging.upload(frame, plan)
         return frame.step
 
-    def _reserve(self, request: Hashable, length: int) -> list[int]:
+    def _reserve(self, request: str, length: int) -> list[int]:
         blocks = self._blocks.setdefault(request, [])
         blocks += [self._free.pop() for _ in range(len(blocks), -(-length // self._size))]
         return blocks

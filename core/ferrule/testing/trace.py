@@ -23,7 +23,14 @@ _PROMPT = (
 _DECODES = 2
 
 
+class _Operation(NamedTuple):
+    name: str
+    layer: int | None
+    kernel: Any
+
+
 class _Call(NamedTuple):
+    operation: _Operation
     arguments: list[object]
     output: Tensor
 
@@ -43,23 +50,19 @@ def check_model(platform: Platform, model: str, **options: Any) -> Report:
     num_blocks = -(-(len(prompt) + _DECODES) // attentions[0].block_size)
     steps = Steps(attentions, decoder.spec.rope, num_blocks)
 
-    operations = list(decoder.operations())
-    operations = operations[:1] + operations[3:] + operations[1:3]  # the layers precede the head
-    calls = [_record(decoder, *operation) for operation in operations]
+    calls: list[_Call] = []
+    for operation in list(decoder.operations()):
+        _record(decoder, _Operation(*operation), calls)
     token_ids = torch.tensor(prompt, dtype=torch.int32, device=platform.device)
     for i in range(1 + _DECODES):
-        hidden = decoder(token_ids, steps.next({0: len(token_ids)}, decode=i > 0))
+        hidden = decoder(token_ids, steps.next({"only": len(token_ids)}, decode=i > 0))
         token_ids = decoder.logits(hidden[-1:]).argmax(dim=1).int()
 
-    for (operation, layer, kernel), made in zip(operations, calls, strict=True):
-        interface: Any = next(base for base in type(kernel).__mro__ if Kernel in base.__bases__)
-        if isinstance(kernel, AttentionBackend):
-            interface = reference_for(type(kernel))
-        judge = Judge(interface, kernel.spec, _read(decoder, files, operation, layer, kernel))
-        if isinstance(kernel, AttentionBackend):
-            steps.equip(judge.references)
-        result = report.result(operation, type(kernel))
-        for i, call in enumerate(made):
+    for operation in dict.fromkeys(call.operation for call in calls):
+        name, layer, kernel = operation
+        judge = _judge(kernel, _read(decoder, files, operation), steps)
+        result = report.result(name, type(kernel))
+        for i, call in enumerate(call for call in calls if call.operation == operation):
             when = f"decode step {i}" if i else "the prompt"
             with report.case(result, when if layer is None else f"layer {layer}, {when}"):
                 expected, allowed = judge(*call.arguments)
@@ -67,32 +70,40 @@ def check_model(platform: Platform, model: str, **options: Any) -> Report:
     return report
 
 
-def _record(decoder: Decoder, operation: str, layer: int | None, kernel: Any) -> list[_Call]:
-    """Puts a recorder in the kernel's place, and returns the list that it fills."""
-    calls = []
+def _record(decoder: Decoder, operation: _Operation, calls: list[_Call]) -> None:
+    """Puts a recorder in the kernel's place."""
 
     def recorder(*arguments: Tensor | Step, **named: Tensor) -> Tensor:
         copies = [_keep(argument) for argument in (*arguments, *named.values())]
-        output = kernel(*arguments, **named)
-        calls.append(_Call(copies, output.to("cpu", copy=True)))
+        output = operation.kernel(*arguments, **named)
+        calls.append(_Call(operation, copies, output.to("cpu", copy=True)))
         return output
 
-    setattr(decoder if layer is None else decoder.layers[layer], operation, recorder)
-    return calls
+    owner = decoder if operation.layer is None else decoder.layers[operation.layer]
+    setattr(owner, operation.name, recorder)
 
 
 def _keep(argument: Tensor | Step) -> object:
     return on_host(argument) if isinstance(argument, Step) else argument.to("cpu", copy=True)
 
 
-def _read(
-    decoder: Decoder, files: weights.Files, operation: str, layer: int | None, kernel: Kernel[Any]
-) -> Weights:
+def _judge(kernel: Kernel[Any], unpacked: Weights, steps: Steps) -> Judge[Any]:
+    if isinstance(kernel, AttentionBackend):
+        judge = Judge(reference_for(type(kernel)), kernel.spec, unpacked)
+        steps.equip(judge.references)
+        return judge
+    interface = next(base for base in type(kernel).__mro__ if Kernel in base.__bases__)
+    return Judge(interface, kernel.spec, unpacked)
+
+
+def _read(decoder: Decoder, files: weights.Files, operation: _Operation) -> Weights:
+    """From the checkpoint again, since the kernel has packed its own."""
+    name, layer, kernel = operation
     sources, read = decoder.spec.sources, {}
     for role, shape in kernel.spec.weight_shapes.items():
         read[role] = out = torch.empty(shape, dtype=kernel.spec.dtype)
-        if decoder.spec.tied and operation in ("embedding", "head"):
+        if decoder.spec.tied and name in ("embedding", "head"):
             files.read_tied([*sources["embedding"][role], *sources["head"][role]], out)
         else:
-            files.read([name.format(layer=layer) for name in sources[operation][role]], out)
+            files.read([source.format(layer=layer) for source in sources[name][role]], out)
     return read

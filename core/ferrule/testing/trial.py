@@ -33,7 +33,8 @@ class Trial:
                 chooser, result = Chooser(alone), self.report.result(operation, kernel)
                 if chooser.choose(operation, interface, [spec]) is kernel:
                     taken = True
-                    result.note = result.note if result.status == "failed" else ""
+                    if result.status == "unchecked":
+                        result.note = ""
                     yield kernel, result
                 elif result.status == "unchecked" and not result.note:
                     result.note = f"took no case: {chooser.choices[0].refusals[kernel]}"
