@@ -253,9 +253,7 @@ __global__ void __launch_bounds__(MAX_WARPS* LANES) attend(Problem<T> p) {
 
 template <typename T, int D>
 void run(const Problem<T>& p, Launch launch) {
-  constexpr int MOST_BYTES = (MAX_WARPS + MAX_SPLITS) * MAX_GROUP * sizeof(Part<D>);
   launch.shared_bytes = (launch.warps + launch.cluster) * p.group * sizeof(Part<D>);
-  check(cudaFuncSetAttribute(attend<T, D>, cudaFuncAttributeMaxDynamicSharedMemorySize, MOST_BYTES));
   check(cudaFuncSetAttribute(attend<T, D>, cudaFuncAttributeNonPortableClusterSizeAllowed, true));
   launch(attend<T, D>, p);
 }

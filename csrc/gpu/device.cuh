@@ -5,6 +5,7 @@
 // is not how the matrix instructions number the columns, but a dot product does not mind. For each
 // group, the lane is left with its row times SUMS rows of `right`, from quarter * SUMS on.
 #pragma once
+#include <algorithm>
 #include <stdexcept>
 #include <type_traits>
 
@@ -144,6 +145,12 @@ struct Launch {
     kernel<<<grid, warps * LANES, shared_bytes, hipStream_t(stream)>>>(problem);
     check(hipGetLastError());
 #else
+    if (shared_bytes > 32 * 1024) {  // only ever raised, since a graph may hold a larger launch
+      cudaFuncAttributes limits;
+      check(cudaFuncGetAttributes(&limits, kernel));
+      const int most = std::max<int>(limits.maxDynamicSharedSizeBytes, shared_bytes);
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+    }
     cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                          {cudaLaunchAttributeClusterDimension}};
     attributes[0].val.programmaticStreamSerializationAllowed = dependent;

@@ -60,11 +60,11 @@ struct Handover {
     while (!ptx::mbarrier_try_wait_parity(&drained, ~use & 1)) {}
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &filled, num_bytes);
   }
-  __device__ void copy(void* to, const CUtensorMap& map, int row, int column, uint64_t policy) {
+  __device__ void copy(void* to, const CUtensorMap& map, int row, int column) {
     asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
-        "l"(&map), "r"(column), "r"(row), "r"(shared_address(&filled)), "l"(policy)
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
+        "l"(&map), "r"(column), "r"(row), "r"(shared_address(&filled))
         : "memory");
   }
   __device__ void await(int use) {
@@ -74,13 +74,6 @@ struct Handover {
     if (threadIdx.x % LANES == 0) static_cast<void>(cuda::ptx::mbarrier_arrive(&drained));
   }
 };
-
-__device__ inline uint64_t cache_policy(bool read_once) {
-  uint64_t policy;
-  if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  return policy;
-}
 
 // Makes this thread's stores to shared memory visible to the copy engine and the matrix units.
 __device__ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -104,7 +97,7 @@ __device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync
 template <int COUNT>
 __device__ void pin(float (&values)[COUNT]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 // Until at most PENDING groups are still running, and so `sums` are ready.
@@ -141,9 +134,7 @@ __device__ void await_products(float (&sums)[COUNT]) {
 // c = (keep ? c : 0) + a @ b.T over 16 columns, both in shared memory.
 template <typename T, int COUNT>
 __device__ void product(float (&c)[COUNT], uint64_t a, uint64_t b, int keep) {
-  FERRULE_WGMMA(8, 16, "%10", "%8, %9, keep, 1, 1, 0, 0", "l"(a), "l"(b), "r"(keep))
-  FERRULE_WGMMA(16, 32, "%18", "%16, %17, keep, 1, 1, 0, 0", "l"(a), "l"(b), "r"(keep))
-  FERRULE_WGMMA(32, 64, "%34", "%32, %33, keep, 1, 1, 0, 0", "l"(a), "l"(b), "r"(keep))
+  static_assert(COUNT == 64);
   FERRULE_WGMMA(64, 128, "%66", "%64, %65, keep, 1, 1, 0, 0", "l"(a), "l"(b), "r"(keep))
 }
 

@@ -126,7 +126,7 @@ void run(const Problem<T>& p, Launch launch) {
 
 int architecture() {
   GPU(FuncAttributes) attributes;
-  check(GPU(FuncGetAttributes)(&attributes, reinterpret_cast<const void*>(few_rows<BFloat16, 1, 4, 1>)));
+  check(GPU(FuncGetAttributes)(&attributes, reinterpret_cast<const void*>(few_rows<BFloat16, 1, 2, 1>)));
   return attributes.ptxVersion;
 }
 
@@ -142,7 +142,6 @@ void linear(Address x, Address weight, Address bias, Address out, int rows, int 
                           release,     prefetch_bytes,   norm,           swiglu,  residual, eps};
     const Launch launch = {{}, warps, 0, dependent_launch, stream};
     if (tiles == 1 && depth == 2) return run<T, 1, 2>(p, launch);
-    if (tiles == 1 && depth == 4) return run<T, 1, 4>(p, launch);
     if (tiles == 1 && depth == 8) return run<T, 1, 8>(p, launch);
     if (tiles == 2 && depth == 2) return run<T, 2, 2>(p, launch);
     if (tiles == 2 && depth == 4) return run<T, 2, 4>(p, launch);

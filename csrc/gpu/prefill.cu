@@ -8,7 +8,7 @@
 namespace ferrule {
 namespace {
 
-constexpr int QUERIES = 64, GROUPS = 2, STAGES = 2;
+constexpr int QUERIES = 64, GROUPS = 2, STAGES = 3;
 
 struct Item {
   int request, first, count, start, end, part;
@@ -51,7 +51,7 @@ __device__ void produce(const Problem<T>& p, Shared<D>& shared) {
   auto fetch = [&](Handover* turns, Slab<PAGE> (*buffers)[D / SLAB], const CUtensorMap& map, int row) {
     Handover& turn = turns[use % STAGES];
     turn.begin_filling(use / STAGES, sizeof(buffers[0]));
-    for (int s = 0; s < D / SLAB; s++) turn.copy(&buffers[use % STAGES][s], map, row, s * SLAB, cache_policy(false));
+    for (int s = 0; s < D / SLAB; s++) turn.copy(&buffers[use % STAGES][s], map, row, s * SLAB);
   };
   for_each_item(p, [&](const Item& item, int head) {
     const int* table = p.table + item.request * p.table_width;
@@ -292,7 +292,6 @@ __global__ void __launch_bounds__((1 + GROUPS) * WARPGROUP, 1) attend(const __gr
 template <typename T, int D>
 void run(const Problem<T>& p, Launch launch) {
   launch.shared_bytes = sizeof(Shared<D>) + 1024;
-  check(cudaFuncSetAttribute(attend<T, D>, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.shared_bytes));
   launch(attend<T, D>, p);
 }
 

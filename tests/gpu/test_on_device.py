@@ -55,7 +55,7 @@ def test_every_attention_configuration_is_right(model, target):
 def test_native_linear_layers_take_every_feature(features, dtype):
     on = rig.platform("native")
     assert on.launcher.native, on.notes
-    rig.check_linear(rig.linear_spec(832, 2064, features, dtype), [1, 5, 9, 16, 40, 700], on)
+    rig.check_linear(rig.linear_spec(832, 2064, features, dtype), [1, 5, 9, 16, 40, 130, 256, 700], on)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

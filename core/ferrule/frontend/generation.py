@@ -93,7 +93,6 @@ class Generation:
 
     def __init__(self, request_id: str, prompt: Prompt, completions: list[Completion]) -> None:
         self.request_id, self.prompt, self.completions = request_id, prompt, completions
-        self._prompt_token_ids: list[int] = prompt.token_ids.tolist()
 
     @property
     def finished(self) -> bool:
@@ -109,7 +108,7 @@ class Generation:
         return RequestOutput(
             self.request_id,
             self.prompt.text,
-            self._prompt_token_ids,
+            self.prompt.as_list,
             scores,
             outputs,
             self.finished,

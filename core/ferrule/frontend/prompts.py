@@ -1,6 +1,6 @@
 """From a prompt, in any of vLLM's forms, to checked token ids."""
 
-import array
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
@@ -32,6 +32,7 @@ PromptType = str | list[int] | TextPrompt | TokensPrompt
 class Prompt(NamedTuple):
     text: str | None
     token_ids: Ints
+    as_list: list[int]
     cache_salt: str | None
 
 
@@ -61,7 +62,7 @@ class PromptReader:
             token_ids = self.encode(text, tokenization)
         else:
             raise FerruleError("a prompt needs text or prompt_token_ids")
-        return Prompt(text, self._checked(token_ids), salt)
+        return Prompt(text, *self._checked(token_ids), salt)
 
     def encode(self, text: str, options: Mapping[str, Any]) -> list[int]:
         if self._tokenizer is None:
@@ -76,18 +77,20 @@ class PromptReader:
             raise FerruleError(f"the prompt cannot be tokenised: {describe(error)}") from None
         return token_ids
 
-    def _checked(self, given: Any) -> Ints:
+    def _checked(self, given: Any) -> tuple[Ints, list[int]]:
         try:
             if len(given) >= self._limits.max_model_len:
                 raise self._too_long(f"{len(given)} tokens")
-            token_ids = np.frombuffer(array.array("q", list(given)), np.int64)
-        except (TypeError, OverflowError) as error:
+            listed = given.tolist() if hasattr(given, "tolist") else list(given)
+            # The quickest conversion, and the only one that refuses 1.5.
+            token_ids = np.frombuffer(struct.pack(f"{len(listed)}q", *listed), np.int64)
+        except (TypeError, struct.error) as error:
             raise FerruleError(f"a prompt is text or a list of token ids ({error})") from None
         if not len(token_ids):
             raise FerruleError("the prompt is empty: give it at least one token")
         extremes = int(token_ids.min()), int(token_ids.max())
         check_token_ids("the prompt", extremes, self._limits.vocab_size)
-        return token_ids.astype(np.int32)
+        return token_ids.astype(np.int32), listed
 
     def _too_long(self, size: str) -> FerruleError:
         return FerruleError(

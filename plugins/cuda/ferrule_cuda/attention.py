@@ -10,7 +10,7 @@ from ferrule_gpu import Target
 from ferrule_gpu.attention import GpuAttention
 from ferrule_gpu.attention_plan import Division
 from ferrule_gpu.attention_tiles import Heads
-from ferrule_gpu.linear_tiles import AFTER_WAIT
+from ferrule_gpu.linear_tiles import AFTER_WAIT, AT_START
 
 
 class ClusterTile(NamedTuple):
@@ -18,8 +18,8 @@ class ClusterTile(NamedTuple):
 
     splits: int
     warps: int
-    release: int = AFTER_WAIT
-    prefetch_rounds: int = 0
+    release: int
+    prefetch_rounds: int = 1
 
 
 class ClusterAttention(GpuAttention):
@@ -71,9 +71,16 @@ class HopperAttention(ClusterAttention):
 @functools.lru_cache(4096)
 def choose(target: Target, heads: Heads, shape: Shape) -> ClusterTile | None:
     """Every request gets the same number of blocks, so their lengths may not differ by much."""
-    pairs = shape.requests * heads.kv_heads
-    even = shape.requests == 1 or shape.context <= 1024
-    if not shape.decode or shape.shared_prefix or not even or pairs > target.processors:
+    pairs, sms = shape.requests * heads.kv_heads, target.processors
+    if not shape.decode or shape.shared_prefix:
         return None
-    splits = min(target.processors // pairs, 6 if shape.context <= 1024 else 16)
-    return ClusterTile(splits, max(heads.group + 1, 4 if splits == 6 else 12), AFTER_WAIT, 1)
+    if shape.context <= 1024 and pairs * heads.size <= 256 * sms:
+        # A cluster lies within one group of processors, so larger ones cannot use them all.
+        splits = min(6, max(3 * sms // 4 // pairs, 2 if 2 * pairs <= sms else 1))
+        warps = 6 if pairs > sms else 12 if splits == 1 and heads.size == 64 else 8
+        release = AFTER_WAIT if shape.requests == 1 else AT_START
+        return ClusterTile(splits, max(warps, heads.group + 1), release)
+    if shape.requests == 1 and shape.context <= 16384 and 8 <= pairs <= sms // 8:
+        wide = heads.group <= 2 and pairs <= sms // 16  # there is little to merge
+        return ClusterTile(16, 6, AFTER_WAIT) if wide else ClusterTile(8, 12, AFTER_WAIT)
+    return None

@@ -14,7 +14,7 @@ from ferrule_gpu.launcher import Target
 
 BLOCK_SIZE: int = PAGE.value
 MAX_PREFIX_PARTS = 8
-_MAX_SPLITS = 32
+_MAX_SPLITS = 64
 
 
 class Division(NamedTuple):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from ferrule.backend import LinearSpec
 from ferrule_gpu.launcher import Target
 from ferrule_gpu.linear import GpuLinear
-from ferrule_gpu.linear_tiles import AFTER_WAIT, AT_START
+from ferrule_gpu.linear_tiles import AFTER_LOOP, AFTER_WAIT, AT_START
 
 _MAX_ROWS = 16
 _MAX_THREADS = 512
@@ -38,8 +39,8 @@ class NativeTile(NamedTuple):
     tiles: int
     depth: int
     warps: int
-    release: int = AFTER_WAIT
-    prefetch_bytes: int = 0
+    release: int
+    prefetch_bytes: int = 512
 
 
 class NativeLinear(GpuLinear):
@@ -53,34 +54,45 @@ class NativeLinear(GpuLinear):
         return super().refuses(spec)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        spec, rows = self.spec, x.shape[0]
-        tile = choose(self._launch.target, rows, self._n, self._k)
-        if tile is None:
+        spec, launch, rows = self.spec, self._launch, x.shape[0]
+        if rows > _MAX_ROWS:
             return super().__call__(x, residual)
         x, norm = self._norm_unless(True, x)
-        out = self._output(x, residual)
+        out, tile = self._output(x, residual), choose(launch.target, rows, self._n, self._k)
         problem = rows, self._n, self._k, norm, spec.swiglu, spec.residual, self._eps
-        self._launch.call_native(
-            "linear", spec.dtype, x, self.weight, self.bias, out, *problem, *tile
-        )
+        launch.call_native("linear", spec.dtype, x, self.weight, self.bias, out, *problem, *tile)
         return out
 
 
 @functools.cache
-def choose(target: Target, rows: int, n: int, k: int) -> NativeTile | None:
-    if rows > _MAX_ROWS:
-        return None
+def choose(target: Target, rows: int, n: int, k: int) -> NativeTile:
+    """The first wish that divides the shape. The last one divides any that is not refused."""
     tile_rows = target.warp_size // 4
-    tiles = next(
-        t
-        for t in (4, 2, 1)
-        if t == 1
-        or (
-            n % (t * tile_rows) == 0
-            and n // (t * tile_rows) >= 0.9 * target.processors
-            and k >= 128 * t
-        )
-    )
-    depth = 4 if k % 128 == 0 and k >= 2048 else 2
-    warps = min(_MAX_THREADS // target.warp_size, k // (depth * _STEP))
-    return NativeTile(tiles, depth, warps, AT_START, 1024)
+    groups = -(-rows // tile_rows)
+    for tiles, depth, warps, release in _wishes(rows, n / tile_rows / target.processors, k):
+        if groups > 1 and tiles * depth >= 16:
+            depth //= 2  # the second group of rows needs the registers
+        warps = min(warps, _MAX_THREADS // target.warp_size, k // (depth * _STEP))
+        if n % (tiles * tile_rows) == 0 and k % (depth * _STEP) == 0 and warps >= groups * tiles:
+            break
+    return NativeTile(tiles, depth, warps, release)
+
+
+def _wishes(rows: int, share: float, k: int) -> Iterator[tuple[int, int, int, int]]:
+    """`share` is the number of tiles for each processor."""
+    if share > 32:  # a vocabulary: many waves of small blocks
+        if k >= 2048:
+            yield 1, 8, 4 if k < 4096 else 8, AFTER_LOOP
+        yield 2, 4, 4 if rows == 1 else 8, AFTER_LOOP
+    elif share > 8:
+        yield (4, 4, 16, AT_START) if rows == 1 and k <= 2048 else (2, 4, 8, AT_START)
+    # One wave that has all its weights in registers before the wait. Half the processors are
+    # enough for that, and the neighbouring kernels can start on the others.
+    for tiles, depth in (6, 2), (4, 2), (4, 4), (2, 2), (2, 4), (2, 8):
+        if 0.45 <= share / tiles <= 1 and 16 * depth * _STEP >= k:
+            warps = 8 if (tiles, depth) == (4, 2) else 16
+            yield tiles, depth, warps, AFTER_WAIT if depth == 8 else AT_START
+    if share >= 0.9:
+        yield 4 if share > 2 else 2, 4, 16, AT_START
+        yield 2, 2, 16, AT_START
+    yield 1, 2, 16, AT_START
