@@ -1,14 +1,17 @@
-"""Fixtures import on first use, since a folder's own conftest may need to precede Triton."""
+"""Shared fixtures. Each imports on first use, so that tests without a model start quickly."""
 
 import os
 import shutil
 
 import pytest
+import torch
 
 pytest.register_assert_rewrite("tests.support")
 
 # Tiny models gain nothing from threads, and torch's spin for long on a busy machine.
+# The variable is for child processes: this one has imported torch already.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
