@@ -1,11 +1,12 @@
-"""Compiles what the rules pick for a model, for a GPU that is absent, and prints a JSON report.
+"""Compiles what the rules pick for a GPU that is absent, and prints a JSON report.
 
-    python -m tests.gpu.compile_for TARGET MODEL [ROWS ...]
+    python -m tests.gpu.compile_for TARGET [MODEL [ROWS ...]]
 
 It is a program of its own because Triton cannot both interpret and compile in one process.
 """
 
 import json
+import re
 import sys
 import types
 
@@ -25,26 +26,46 @@ from ferrule.backend import (
 from ferrule.worker.shapes import Shapes
 from ferrule_gpu import GpuPlatform
 from ferrule_gpu.attention import GpuAttention
+from ferrule_gpu.launcher import Launcher
 from ferrule_gpu.linear import GpuLinear
 from ferrule_gpu.rowwise import GpuEmbedding, GpuNorm
 from ferrule_gpu.sampler import GpuSampler
+from tests.gpu import rig
 from tests.gpu.models import MODELS
-from tests.gpu.rig import TARGETS
+from tests.rocm import cards
 
+TARGETS = rig.TARGETS | cards.TARGETS
 BF16 = torch.bfloat16
+# These constants are the problem's size. They set strides and loop bounds, and no tile.
+SIZES = {"N", "K", "V", "WIDTH", "HEADS", "KV_HEADS"}
+
+
+class OnceEach(Launcher):
+    """Compiles each configuration of a kernel, for the first problem that has it."""
+
+    def __init__(self, target):
+        super().__init__(target, torch.device("cpu"))
+        self.compiled, self.configurations = [], {}
+
+    def __call__(self, kernel, grid, *args, **constants):
+        configuration = {name: value for name, value in constants.items() if name not in SIZES}
+        key = kernel, str(configuration), tuple(argument is None for argument in args)
+        if key not in self.configurations:
+            self.configurations[key] = constants
+            super().__call__(kernel, grid, *args, **constants)
 
 
 def absent_platform(name):
     """Its kernels compile on meta tensors, and gather in `platform.launcher.compiled`."""
-    target = GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
+    backend = ("hip", name) if name in cards.TARGETS else ("cuda", int(name.removeprefix("sm_")))
     driver = types.SimpleNamespace(
         get_current_device=lambda: name,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: target,
+        get_current_target=lambda: GPUTarget(*backend, TARGETS[name].warp_size),
     )
     triton.runtime.driver.set_active(driver)
     platform = GpuPlatform(name, torch.device("cpu"), TARGETS[name])
-    platform.device, platform.launcher.compiled = torch.device("meta"), []
+    platform.device, platform.launcher = torch.device("meta"), OnceEach(TARGETS[name])
     return platform
 
 
@@ -88,26 +109,33 @@ def run_the_rest(model, platform):
     GpuSampler(spec, platform)(meta(2, vocab_size, dtype=BF16), sampling)
 
 
-def main(target, name, *only):
-    platform, model = absent_platform(target), MODELS[name]
+def describe(kernel, constants):
+    assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+    # A product that no matrix instruction fits stays in the plain layout, without a warning.
+    by_element = re.search(r"tt\.dot .*-> tensor<[^>]*#blocked", kernel.asm["ttgir"])
+    return {
+        "kernel": kernel.name,
+        "constants": constants,
+        "shared_bytes": kernel.metadata.shared,
+        "threads": kernel.metadata.num_warps * kernel.metadata.target.warp_size,
+        "matrix_instructions": bool(re.search(r"mma[._]|v_mfma", assembly)) and not by_element,
+        "spills": sum(map(int, re.findall(r"\.vgpr_spill_count: +(\d+)", assembly))),
+        "waits": "griddepcontrol.wait" in assembly,
+    }
+
+
+def main(target, name=None, *only):
+    platform = absent_platform(target)
     shapes = [s for s in Shapes(2048, 512, 32768).sample() if not only or str(s.tokens) in only]
-    for shape in shapes:
-        run_attention(model.attention(), shape, platform)
-    for rows in {shape.tokens for shape in shapes}:
-        for spec in model.linears().values():
-            run_linear(spec, rows, platform)
-    run_the_rest(model, platform)
-    report = [
-        {
-            "kernel": kernel.name,
-            "shared_bytes": kernel.metadata.shared,
-            "threads": kernel.metadata.num_warps * TARGETS[target].warp_size,
-            "matrix_instructions": "mma" in kernel.asm["ptx"],
-            "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
-        }
-        for kernel in set(platform.launcher.compiled)
-    ]
-    print(json.dumps(report))
+    for model in [MODELS[name]] if name else MODELS.values():
+        for shape in shapes:
+            run_attention(model.attention(), shape, platform)
+        for rows in {shape.tokens for shape in shapes}:
+            for spec in model.linears().values():
+                run_linear(spec, rows, platform)
+        run_the_rest(model, platform)
+    launcher = platform.launcher
+    print(json.dumps(list(map(describe, launcher.compiled, launcher.configurations.values()))))
 
 
 if __name__ == "__main__":

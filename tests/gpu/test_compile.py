@@ -5,13 +5,17 @@ import sys
 
 import pytest
 
-from tests.gpu.models import MODELS
-from tests.gpu.rig import TARGETS
+from tests.gpu.compile_for import TARGETS
 
-QUICK = [("sm_80", "smollm2-135m", "1", "8"), ("sm_90", "qwen3-0.6b", "1", "8", "2048")]
-EVERY = [
-    pytest.param((target, model), marks=pytest.mark.long) for target in TARGETS for model in MODELS
+QUICK = [
+    ("sm_80", "smollm2-135m", "1", "8"),
+    ("sm_90", "qwen3-0.6b", "1", "8", "2048"),
+    ("sm_100", "llama-3.2-1b", "64"),
+    ("gfx90a", "mistral-7b", "32"),
+    ("gfx942", "qwen3-0.6b", "1", "8"),
+    ("gfx950", "qwen2.5-1.5b", "2", "2048"),
 ]
+EVERY = [pytest.param((target,), marks=pytest.mark.long) for target in TARGETS]
 
 
 @pytest.mark.parametrize("arguments", QUICK + EVERY, ids=" ".join)
@@ -32,3 +36,4 @@ def test_what_the_rules_pick_compiles_within_the_limits_of_the_target(arguments,
         assert kernel["threads"] <= 1024, kernel
         assert kernel["matrix_instructions"] or kernel["kernel"] not in products, kernel
         assert kernel["waits"] == target.dependent_launch, kernel
+        assert not kernel["spills"], kernel

@@ -1,0 +1,94 @@
+"""The kernels under AMD's tile rules, in Triton's interpreter."""
+
+import itertools
+
+import pytest
+
+from ferrule import testing
+from ferrule.worker.shapes import Shapes
+from ferrule_gpu import attention_plan, attention_tiles, linear_tiles
+from tests.gpu import rig
+from tests.gpu.models import MODELS
+from tests.rocm.cards import TARGETS
+
+SHAPES = list(Shapes(2048, 512, 32768).sample())
+CASES = list(itertools.product(TARGETS.values(), MODELS.values(), SHAPES))
+
+
+def platform(name="gfx942"):
+    return rig.Interpreted("rocm", rig.DEVICE, TARGETS[name])
+
+
+def picked_for_linear():
+    """Every tile that the rules pick for some card, model and step."""
+    tiles = {
+        linear_tiles.choose(target, shape.tokens, *spec.weight_shapes["weight"], bool(spec.norm))
+        for target, model, shape in CASES
+        for spec in model.linears().values()
+    }
+    return sorted(tiles - {None})
+
+
+def picked_for_attention(rule):
+    def heads(model):
+        return attention_tiles.Heads(model.kv_heads, model.heads // model.kv_heads, model.head_size)
+
+    return {rule(target, heads(model), shape) for target, model, shape in CASES}
+
+
+def label(tile):
+    return "-".join(str(int(field)) for field in tile)
+
+
+@pytest.fixture
+def pair_with(monkeypatch):
+    def pair_with(rule, tile):
+        monkeypatch.setattr(attention_tiles, rule, lambda *_: tile)
+        monkeypatch.setattr(attention_plan, "divide", attention_plan.divide.__wrapped__)
+        return rig.AttentionPair(rig.attention_spec(3, 1, 32, qk_norm=True), platform(), 2048)
+
+    return pair_with
+
+
+def check(pair, counts, **options):
+    assert pair.error(counts, **options) < 1.5 * rig.TOLERANCE[pair.spec.dtype]
+
+
+@pytest.mark.parametrize("tile", picked_for_linear(), ids=label)
+def test_each_linear_tile_matches_the_reference(monkeypatch, tile):
+    """On a layer that is a little more than the tile in every direction."""
+    monkeypatch.setattr(linear_tiles, "choose", lambda *_: tile)
+    k = (tile.early + 1) * tile.k * tile.slices * tile.splits + 8
+    spec = rig.linear_spec(k, tile.n // 2 + 19, "norm bias swiglu residual")
+    rig.check_linear(spec, [1 if tile.m == 1 else tile.m + 3], platform())
+
+
+@pytest.mark.parametrize(
+    "tile",
+    sorted({t._replace(programs=2) for t in picked_for_attention(attention_tiles.decode)}),
+    ids=label,
+)
+def test_each_decode_tile_matches_the_reference(pair_with, tile):
+    """With so few programs that each loops over several tiles."""
+    pair = pair_with("decode", tile)
+    check(pair, {"a": 300, "b": 5})
+    check(pair, {"a": 1, "b": 1}, decode=True)
+
+
+@pytest.mark.parametrize("tile", sorted(picked_for_attention(attention_tiles.prefill)), ids=label)
+def test_each_prefill_tile_matches_the_reference(pair_with, tile):
+    pair = pair_with("prefill", tile)
+    check(pair, {"a": 140})
+    pair.share("b", "a", 1)
+    check(pair, {"a": 50, "b": 2})
+    check(pair, {"a": 1, "b": 1}, decode=True, shared_prefix=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_platform_passes_the_conformance_suite(name):
+    on = platform(name)
+    report = testing.check(on, timed=False)
+    assert report.failure is None
+    passed = {result.kernel for result in report.results if result.status == "passed"}
+    assert passed >= {f"{kernel.__module__}.{kernel.__name__}" for kernel in on.kernels}
