@@ -44,21 +44,21 @@ class AscendAttention(PagedAttention):
         self._mask = causal_mask(1, torch.int8, device)
 
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        flat_q, flat_k = torch_npu.npu_mrope(
-            positions, q.flatten(1), k.flatten(1), self.narrow_rope, self.spec.head_size
-        )
-        return flat_q.view(q.shape), flat_k.view(k.shape)
+        """In float32: the operator wants one dtype, and a 16-bit table would lose accuracy."""
+        wide = (x.float().flatten(1) for x in (q, k))
+        new_q, new_k = torch_npu.npu_mrope(positions, *wide, self.rope, self.spec.head_size)
+        return new_q.to(q.dtype).view(q.shape), new_k.to(k.dtype).view(k.shape)
 
     def write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
         torch_npu.npu_scatter_pa_kv_cache(
-            k.contiguous(), v.contiguous(), self.keys, self.values, slots, cache_mode="Norm"
+            k, v.contiguous(), self.keys, self.values, slots, cache_mode="Norm"
         )
 
     def attend(self, q: Tensor, step: Step) -> Tensor:
         if not within_limits(step.shape):
             return super().attend(q, step)
         out, _ = torch_npu.npu_fused_infer_attention_score(
-            q.contiguous(),
+            q,
             self.keys.flatten(2),
             self.values.flatten(2),
             input_layout="TND",

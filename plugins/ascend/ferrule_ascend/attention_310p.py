@@ -36,12 +36,10 @@ class Attention310P(PagedAttention):
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         if self.spec.head_size not in (64, 128):
             return super().rotate(q, k, positions)
-        halves = self.narrow_rope.index_select(0, positions)[:, None].chunk(2, dim=-1)
+        halves = self.rope.index_select(0, positions)[:, None].chunk(2, dim=-1)
         cos, sin = (torch.cat([half, half], dim=-1) for half in halves)
-        # The operator works in place, and q and k may be parts of the caller's tensor.
-        q, k = (x.clone(memory_format=torch.contiguous_format) for x in (q, k))
-        torch_npu.npu_apply_rotary_pos_emb(q, k, cos, sin, layout="TND")
-        return q, k
+        q, k = torch_npu.npu_apply_rotary_pos_emb(q.float(), k.float(), cos, sin, layout="TND")
+        return q.half(), k.half()
 
     def write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
         torch_npu._npu_reshape_and_cache(k, v, self.keys, self.values, slots)

@@ -4,27 +4,17 @@ import functools
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ferrule.backend import AttentionBackend, NormSpec
 from ferrule_ascend.norm import rms_norm
 
 _MASK_SIZE = 2048
-_narrowed = WeakIdKeyDictionary()
 
 
 class PagedAttention(AttentionBackend):
     handles = frozenset({"qk_norm"})  # no operator is documented to decode within a window
     block_size = 128
     capturable = True
-
-    @functools.cached_property
-    def narrow_rope(self) -> Tensor:
-        """`rope` in the model's dtype. Layers that share the one share the other."""
-        tables, dtype = _narrowed.setdefault(self.rope, {}), self.spec.dtype
-        if dtype not in tables:
-            tables[dtype] = self.rope.to(dtype)
-        return tables[dtype]
 
     def norm(self, x: Tensor, weight: Tensor, spec: NormSpec) -> Tensor:
         return rms_norm(x, weight, spec)
