@@ -215,6 +215,8 @@ def test_a_closed_pipe_is_quiet(tiny):
 
 
 class Wide(Linear):
+    handles = frozenset({"norm", "bias", "swiglu", "residual"})
+
     @classmethod
     def refuses(cls, spec):
         return "needs [width] 128" if spec.in_features < 128 else None

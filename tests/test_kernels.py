@@ -89,7 +89,7 @@ def test_another_package_can_put_kernels_before_a_platforms_own(run, site):
         (Embedding, "__call__"),
     ],
 )
-def test_every_interface_can_be_overridden_without_declaring_features(run, interface, step):
+def test_a_kernel_that_declares_no_features_is_given_none(run, interface, step):
     features = set()
 
     def override(self, *arguments):
@@ -97,13 +97,11 @@ def test_every_interface_can_be_overridden_without_declaring_features(run, inter
         return getattr(interface, step)(self, *arguments)
 
     run(type("Override", (interface,), {step: override}))
-    assert len(features) == (4 if interface is Linear else 1)
+    assert features == {frozenset()}
 
 
 def test_layers_that_share_a_block_table_share_an_attention_class(run, tmp_path):
     class Windowless(AttentionBackend):
-        handles = frozenset()
-
         def attend(self, q, step):
             raise AssertionError("one layer has a window")
 
@@ -130,6 +128,8 @@ def test_attention_chooses_the_block_size(run, size):
 
 
 class Transposed(Linear):
+    handles = frozenset({"norm", "bias", "swiglu", "residual"})
+
     def pack(self, weights):
         return {
             "packed" if name == "weight" else name: w.t().clone() for name, w in weights.items()
@@ -148,6 +148,8 @@ def test_weights_loaded_again_reach_the_graphs_already_captured(folder, site, ba
     heads = []
 
     class Remembered(base):
+        handles = Transposed.handles
+
         def pack(self, weights):
             heads.extend([] if self.spec.features else [self])
             return super().pack(weights)

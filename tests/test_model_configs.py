@@ -1,8 +1,11 @@
 """What config.json can say about RoPE, heads and windows."""
 
+import msgspec
 import pytest
+from transformers import AutoConfig
 
 from ferrule import FerruleError
+from ferrule.models.families import FAMILIES
 from tests.support import Oracle, editing, greedy, random_prompts, start, tiny_checkpoint
 
 THETA = 500.0
@@ -17,6 +20,12 @@ SCALINGS = {
     },
     "yarn": {"factor": 4.0, "original_max_position_embeddings": 32},
 }
+YARN_OPTIONS = [
+    {"factor": None},
+    {"beta_fast": 4, "beta_slow": 0.5, "truncate": False},
+    {"attention_factor": 0.8},
+    {"mscale": 2.0, "mscale_all_dim": 0.7},
+]
 
 
 def check(llm, oracle, prompt_length=32):
@@ -34,6 +43,21 @@ def test_rope_scaling_holds_past_the_original_context(tmp_path, kind, spelling):
             del config["rope_parameters"]
             config |= {"rope_theta": THETA, "rope_scaling": {spelling: kind, **SCALINGS[kind]}}
     check(start(tmp_path), oracle, prompt_length=100)
+
+
+@pytest.mark.parametrize("options", YARN_OPTIONS)
+def test_yarn_takes_its_optional_settings(tmp_path, options):
+    rope = {"rope_type": "yarn", "rope_theta": THETA, **SCALINGS["yarn"] | options}
+    oracle = Oracle(tiny_checkpoint(tmp_path, rope_parameters=rope, max_position_embeddings=128))
+    check(start(tmp_path), oracle, prompt_length=100)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_field_that_is_left_out_has_the_default_that_transformers_gives_it(family):
+    theirs = vars(type(AutoConfig.for_model(family))).get("__dataclass_fields__")
+    for field in msgspec.structs.fields(FAMILIES[family]):
+        if not field.required and field.name in theirs:
+            assert field.default == theirs[field.name].default, field.name
 
 
 @pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])

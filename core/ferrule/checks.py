@@ -2,7 +2,8 @@
 
 import functools
 import reprlib
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
@@ -11,6 +12,7 @@ from ferrule.errors import FerruleError
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
+Record = TypeVar("Record", bound=msgspec.Struct)
 
 _fields = functools.cache(msgspec.structs.fields)
 
@@ -23,16 +25,38 @@ def check_fields(record: msgspec.Struct) -> None:
             setattr(record, field.name, checked(field.name, value, field.type))
 
 
+def read_record(cls: type[Record], given: Mapping[str, Any]) -> Record:
+    """From the entries that name one of its fields. The others are passed over."""
+    if missing := [f.name for f in _fields(cls) if f.required and f.name not in given]:
+        raise FerruleError(f"it lacks {', '.join(missing)}")
+    record = cls(**{name: given[name] for name in cls.__struct_fields__ if name in given})
+    check_fields(record)
+    return record
+
+
 def checked(name: str, value: object, annotation: Any) -> Any:
+    """Numbers and arrays from numpy or torch count as Python's own."""
     try:
-        return msgspec.convert(_plain(value), annotation)
-    except msgspec.ValidationError as error:
-        cause = str(error).replace("`", "").replace("Expected", "expected").replace("null", "None")
-        raise FerruleError(f"{name}={reprlib.repr(value)} is not valid: {cause}") from None
+        return msgspec.convert(value, annotation)
+    except msgspec.ValidationError:
+        try:
+            return msgspec.convert(_plain(value), annotation)
+        except msgspec.ValidationError as error:
+            cause = str(error).replace("`", "").replace("null", "None")
+    if choices := _choices(annotation):
+        cause = f"{cause}; use one of {', '.join(map(repr, choices))}"
+    raise FerruleError(f"{name}={reprlib.repr(value)} is not valid: {cause[0].lower()}{cause[1:]}")
 
 
 def _plain(value: Any) -> object:
-    """Numbers and arrays from numpy or torch count as Python's own."""
     if isinstance(value, list | tuple | set | range):
         return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _choices(annotation: Any) -> list[object]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]

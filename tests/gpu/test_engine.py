@@ -7,8 +7,8 @@ import torch
 
 from ferrule import LLM, SamplingParams
 from ferrule.discovery import Plugins
-from tests.gpu import accuracy, rig
-from tests.support import tiny_checkpoint
+from tests.gpu import rig
+from tests.support import accuracy, tiny_checkpoint
 
 
 @pytest.mark.parametrize(
@@ -38,5 +38,5 @@ def test_a_mixed_batch_is_as_accurate_as_transformers(
     assert all(c.kernel.__name__.startswith("Gpu") for c in executor.worker.chooser.choices)
     assert len(executor.runner.graphs) > 2
     assert outputs[1].num_cached_tokens == 128
-    ours, theirs = accuracy.errors(folder, outputs, dtype)
+    ours, theirs = accuracy.errors(folder, outputs, dtype, rig.DEVICE)
     assert ours < 1.5 * theirs

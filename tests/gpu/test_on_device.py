@@ -5,9 +5,9 @@ import torch
 
 from ferrule import LLM, SamplingParams
 from ferrule.worker.shapes import round_up
-from tests.gpu import accuracy, rig
+from tests.gpu import rig
 from tests.gpu.models import MODELS
-from tests.support import tiny_checkpoint
+from tests.support import accuracy, tiny_checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -55,7 +55,9 @@ def test_every_attention_configuration_is_right(model, target):
 def test_native_linear_layers_take_every_feature(features, dtype):
     on = rig.platform("native")
     assert on.launcher.native, on.notes
-    rig.check_linear(rig.linear_spec(832, 2064, features, dtype), [1, 5, 9, 16, 40, 130, 256, 700], on)
+    rig.check_linear(
+        rig.linear_spec(832, 2064, features, dtype), [1, 5, 9, 16, 40, 130, 256, 700], on
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -81,7 +83,7 @@ def test_real_weights_are_as_accurate_as_transformers(batch):
     outputs = llm.chat(chats, params, use_tqdm=False)
     question = [{"role": "user", "content": "What is the capital of France?"}]
     answer = llm.chat(question, SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0].text
-    ours, theirs = accuracy.errors(SMOL, outputs, torch.bfloat16)
+    ours, theirs = accuracy.errors(SMOL, outputs, torch.bfloat16, rig.DEVICE)
     print(f"batch {batch}: error {ours:.4f}, transformers {theirs:.4f}; {answer!r}")
     assert len(llm._pipeline.executor.runner.graphs) > 2
     assert "Paris" in answer

@@ -21,6 +21,7 @@ from tests.support.plugins import CpuPlatform
 class AcmeAttention(AttentionBackend):
     """Its cache is laid out by head, and its graphs are given the lengths before each replay."""
 
+    handles = frozenset({"qk_norm", "window"})
     block_size = 48
     capturable = True
 
@@ -95,6 +96,8 @@ class AcmeSampler(Sampler):
 
 
 class AcmeLinear(Linear):
+    handles = frozenset({"norm", "bias", "swiglu", "residual"})
+
     @classmethod
     def refuses(cls, spec):
         return "needs whole tiles" if spec.in_features % 128 or spec.out_features % 128 else None

@@ -107,11 +107,15 @@ def test_graphs_that_no_model_can_use_are_unchecked():
 
 
 class Shadowed(Linear):
+    handles = frozenset({"norm", "bias", "swiglu", "residual"})
+
     def matmul(self, x):
         return super().matmul(x) * 1.1
 
 
 class Choosy(Linear):
+    handles = frozenset({"norm", "bias", "swiglu", "residual"})
+
     @classmethod
     def refuses(cls, spec):
         return "needs 7,168 inputs"
@@ -204,6 +208,8 @@ def test_bad_arguments_are_refused(site, arguments, message):
 
 class Clipping(Linear):
     """Right on the suite's random weights, but not on a model's outliers."""
+
+    handles = frozenset({"norm", "bias", "swiglu", "residual"})
 
     def pack(self, weights):
         return weights | {"weight": weights["weight"].clamp(-2, 2)}

@@ -20,6 +20,7 @@ _SYNCHRONISING = {"item", "is_nonzero", "nonzero", "_local_scalar_dense"}
 class StaticAttention(AttentionBackend):
     """Reads only the step's device tensors, and its cache starts as NaN."""
 
+    handles = frozenset({"qk_norm", "window"})
     capturable = True
 
     def allocate(self, num_blocks):

@@ -46,21 +46,14 @@ class Kernel(Generic[S]):
     reference or replaces `__call__` with a fused kernel.
     """
 
-    handles: ClassVar[Set[str] | None] = None
+    handles: ClassVar[Set[str]] = frozenset()
     """The features that this class computes; a spec with any other goes to the next class.
 
-    None, which is all of them, lasts only while the reference's `__call__` does. So an old
-    plugin can be slow on a new model, but never wrong.
+    So an old plugin can be slow on a new model, but never wrong. A reference is never asked.
     """
 
     capturable: ClassVar[bool] = True
-    """Whether a call can be replayed in a graph: it reads nothing from the host."""
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        is_reference = Kernel in cls.__bases__
-        if "__call__" in vars(cls) and cls.handles is None and not is_reference:
-            cls.handles = frozenset()
+    """Whether the platform's graphs can replay a call. Most cannot if it reads the host's data."""
 
     def __init__(self, spec: S, platform: Platform) -> None:
         self.spec = spec
@@ -78,6 +71,7 @@ class Kernel(Generic[S]):
         """
         return weights
 
+    @torch.inference_mode()
     def load(self, weights: Weights) -> None:
         """Keeps the packed weights as attributes. A later call overwrites them in place."""
         for name, tensor in self.pack(weights).items():

@@ -36,8 +36,10 @@ class Pipeline:
         checkpoint = Checkpoint(config)
         worker = Worker(config, checkpoint, platform)
         self.default_params = requests.default_params(config, checkpoint.generation)
-        skip = config.skip_tokenizer_init
-        self.tokenizer = None if skip else load_tokenizer(config, checkpoint.folder)
+        self.tokenizer = None
+        if not config.skip_tokenizer_init:
+            family = checkpoint.settings["model_type"]
+            self.tokenizer = load_tokenizer(config, checkpoint.folder, family)
         eos = requests.eos_token_ids(self.tokenizer, checkpoint.settings, checkpoint.generation)
 
         self.executor = LocalExecutor(worker, processors)
@@ -47,6 +49,8 @@ class Pipeline:
         self._maker = requests.RequestMaker(config, limits, self.tokenizer, eos, processors)
         self._dispatcher = Dispatcher(self.tokenizer)
         self._lock = threading.RLock()
+        self._in_step = False
+        self._abandoned: list[int] = []
 
     def check(
         self,
@@ -88,9 +92,10 @@ class Pipeline:
                 yield from news
         finally:
             with self._lock:
-                for completion in (c for left in unfinished for c in left.completions):
-                    self._dispatcher.close(completion.request.id, Finish("abort"))
-                    self.engine.abort(completion.request.id)
+                self._abandoned += [c.request.id for left in unfinished for c in left.completions]
+                # The garbage collector can close a stream in the middle of another's step.
+                if not self._in_step:
+                    self._abort_abandoned()
 
     def take(self, generation: Generation) -> RequestOutput:
         with self._lock:
@@ -105,8 +110,18 @@ class Pipeline:
         """Ctrl-C can strike between planning a step and running it, so it costs the whole state."""
         with self._lock:
             try:
+                self._in_step = True
                 yield
+                self._abort_abandoned()
             except BaseException as error:
                 self.engine = Engine(self.config, self.executor)
                 self._dispatcher.close_all(Finish("error", describe(error)))
                 raise
+            finally:
+                self._in_step = False
+
+    def _abort_abandoned(self) -> None:
+        while self._abandoned:
+            request_id = self._abandoned.pop()
+            self._dispatcher.close(request_id, Finish("abort"))
+            self.engine.abort(request_id)

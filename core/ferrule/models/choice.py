@@ -33,7 +33,7 @@ class Chooser:
         chosen, refusals = cast(type[Kernel[Any]], interface), {}
         for kernel in self.platform.kernels:
             if issubclass(kernel, interface):
-                reason = next(filter(None, (_refusal(kernel, spec) for spec in specs)), None)
+                reason = next(filter(None, (refusal(kernel, spec) for spec in specs)), None)
                 if reason is None:
                     chosen = kernel
                     break
@@ -43,7 +43,7 @@ class Chooser:
         return cast(type[K], chosen)
 
 
-def _refusal(kernel: type[Kernel[Any]], spec: Spec) -> str | None:
-    if kernel.handles is not None and (unknown := spec.features - set(kernel.handles)):
+def refusal(kernel: type[Kernel[Any]], spec: Spec) -> str | None:
+    if unknown := spec.features - set(kernel.handles):
         return f"does not handle {', '.join(sorted(unknown))}"
     return kernel.refuses(spec)

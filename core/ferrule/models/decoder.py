@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
@@ -48,6 +48,12 @@ class DecoderSpec:
     """By operation. `{layer}` in a name stands for the layer's index."""
 
 
+class Operation(NamedTuple):
+    name: str
+    layer: int | None
+    kernel: Kernel[Any]
+
+
 class Layer:
     def __init__(self, spec: LayerSpec, attention: type[AttentionBackend], chooser: Chooser):
         self.spec = spec
@@ -81,13 +87,12 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(self.norm(hidden))
 
-    def operations(self) -> Iterator[tuple[str, int | None, Kernel[Any]]]:
-        """Every kernel, after the name of its operation and the index of its layer."""
+    def operations(self) -> Iterator[Operation]:
         parts: list[tuple[int | None, object]] = [(None, self), *enumerate(self.layers)]
         for index, part in parts:
             for name, member in vars(part).items():
                 if isinstance(member, Kernel):
-                    yield name, index, member
+                    yield Operation(name, index, member)
 
     def abridged(self) -> Self:
         """With one layer of each kind, which is enough to meet every kernel."""

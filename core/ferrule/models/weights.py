@@ -10,10 +10,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ferrule.backend import Kernel
+from ferrule.backend import Weights
 from ferrule.errors import FerruleError, describe
 from ferrule.models.checkpoint import Checkpoint
-from ferrule.models.decoder import Decoder
+from ferrule.models.decoder import Decoder, Operation
 from ferrule.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -104,37 +104,37 @@ def weight_bytes(model: Decoder) -> int:
     )
 
 
+def read_weights(
+    model: Decoder, operation: Operation, source: Source, device: torch.device
+) -> Weights:
+    """One kernel's, as the checkpoint has them."""
+    (name, layer, kernel), sources, weights = operation, model.spec.sources, {}
+    for role, shape in kernel.spec.weight_shapes.items():
+        weights[role] = out = torch.empty(shape, dtype=kernel.spec.dtype, device=device)
+        if model.spec.tied and name in ("embedding", "head"):
+            source.read_tied([*sources["embedding"][role], *sources["head"][role]], out)
+        else:
+            source.read([each.format(layer=layer) for each in sources[name][role]], out)
+    return weights
+
+
 def load_weights(model: Decoder, source: Source, device: torch.device) -> None:
-    sources = model.spec.sources
-    bar = Progress(
-        total=weight_bytes(model),
-        desc="Loading",
-        unit="B",
-        unit_scale=True,
-        disable=None,
-        delay=0.5,
-    )
-    with bar:
-        for operation, layer, kernel in _untied(model):
-            tied = model.spec.tied and kernel is model.embedding
-            weights = {}
-            for role, shape in kernel.spec.weight_shapes.items():
-                names = [name.format(layer=layer) for name in sources[operation][role]]
-                weights[role] = out = torch.empty(shape, dtype=kernel.spec.dtype, device=device)
-                if tied:
-                    source.read_tied([*names, *sources["head"][role]], out)
-                else:
-                    source.read(names, out)
-                bar.update(out.nbytes)
-            kernel.load(weights)
-            if tied:
+    total = weight_bytes(model)
+    with Progress(
+        total=total, desc="Loading", unit="B", unit_scale=True, disable=None, delay=0.5
+    ) as bar:
+        for operation in _untied(model):
+            weights = read_weights(model, operation, source, device)
+            operation.kernel.load(weights)
+            if model.spec.tied and operation.kernel is model.embedding:
                 model.head.load(weights)
+            bar.update(sum(weight.nbytes for weight in weights.values()))
     if unused := source.unused():
         logger.warning("The model has no use for %d tensors, such as %s.", len(unused), unused[0])
 
 
-def _untied(model: Decoder) -> Iterator[tuple[str, int | None, Kernel[Any]]]:
-    return (op for op in model.operations() if not (model.spec.tied and op[2] is model.head))
+def _untied(model: Decoder) -> Iterator[Operation]:
+    return (op for op in model.operations() if not (model.spec.tied and op.kernel is model.head))
 
 
 def _open(path: Path) -> Any:

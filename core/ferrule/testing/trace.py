@@ -9,7 +9,7 @@ from ferrule.backend import AttentionBackend, Kernel, Platform, Step, Weights
 from ferrule.config import EngineConfig
 from ferrule.models import weights
 from ferrule.models.checkpoint import Checkpoint
-from ferrule.models.decoder import Decoder
+from ferrule.models.decoder import Decoder, Operation
 from ferrule.testing.numerics import Judge, error
 from ferrule.testing.report import Report
 from ferrule.testing.steps import Steps, on_host, reference_for
@@ -23,14 +23,8 @@ _PROMPT = (
 _DECODES = 2
 
 
-class _Operation(NamedTuple):
-    name: str
-    layer: int | None
-    kernel: Any
-
-
 class _Call(NamedTuple):
-    operation: _Operation
+    operation: Operation
     arguments: list[object]
     output: Tensor
 
@@ -44,7 +38,9 @@ def check_model(platform: Platform, model: str, **options: Any) -> Report:
     config = EngineConfig.from_options(model=model, **options)
     checkpoint, report = Checkpoint(config), Report()
     decoder, files = Worker(config, checkpoint, platform).model, weights.Files(checkpoint)
-    prompt = load_tokenizer(config, checkpoint.folder).encode(_PROMPT)
+    prompt = load_tokenizer(config, checkpoint.folder, checkpoint.settings["model_type"]).encode(
+        _PROMPT
+    )
     weights.load_weights(decoder, files, platform.device)
     attentions = [layer.attention for layer in decoder.layers]
     num_blocks = -(-(len(prompt) + _DECODES) // attentions[0].block_size)
@@ -52,7 +48,7 @@ def check_model(platform: Platform, model: str, **options: Any) -> Report:
 
     calls: list[_Call] = []
     for operation in list(decoder.operations()):
-        _record(decoder, _Operation(*operation), calls)
+        _record(decoder, operation, calls)
     token_ids = torch.tensor(prompt, dtype=torch.int32, device=platform.device)
     for i in range(1 + _DECODES):
         hidden = decoder(token_ids, steps.next({"only": len(token_ids)}, decode=i > 0))
@@ -60,7 +56,10 @@ def check_model(platform: Platform, model: str, **options: Any) -> Report:
 
     for operation in dict.fromkeys(call.operation for call in calls):
         name, layer, kernel = operation
-        judge = _judge(kernel, _read(decoder, files, operation), steps)
+        # From the checkpoint again, since the kernel has packed its own.
+        judge = _judge(
+            kernel, weights.read_weights(decoder, operation, files, torch.device("cpu")), steps
+        )
         result = report.result(name, type(kernel))
         for i, call in enumerate(call for call in calls if call.operation == operation):
             when = f"decode step {i}" if i else "the prompt"
@@ -70,12 +69,13 @@ def check_model(platform: Platform, model: str, **options: Any) -> Report:
     return report
 
 
-def _record(decoder: Decoder, operation: _Operation, calls: list[_Call]) -> None:
+def _record(decoder: Decoder, operation: Operation, calls: list[_Call]) -> None:
     """Puts a recorder in the kernel's place."""
 
     def recorder(*arguments: Tensor | Step, **named: Tensor) -> Tensor:
         copies = [_keep(argument) for argument in (*arguments, *named.values())]
-        output = operation.kernel(*arguments, **named)
+        kernel: Any = operation.kernel
+        output = kernel(*arguments, **named)
         calls.append(_Call(operation, copies, output.to("cpu", copy=True)))
         return output
 
@@ -94,16 +94,3 @@ def _judge(kernel: Kernel[Any], unpacked: Weights, steps: Steps) -> Judge[Any]:
         return judge
     interface = next(base for base in type(kernel).__mro__ if Kernel in base.__bases__)
     return Judge(interface, kernel.spec, unpacked)
-
-
-def _read(decoder: Decoder, files: weights.Files, operation: _Operation) -> Weights:
-    """From the checkpoint again, since the kernel has packed its own."""
-    name, layer, kernel = operation
-    sources, read = decoder.spec.sources, {}
-    for role, shape in kernel.spec.weight_shapes.items():
-        read[role] = out = torch.empty(shape, dtype=kernel.spec.dtype)
-        if decoder.spec.tied and name in ("embedding", "head"):
-            files.read_tied([*sources["embedding"][role], *sources["head"][role]], out)
-        else:
-            files.read([source.format(layer=layer) for source in sources[name][role]], out)
-    return read

@@ -1,6 +1,5 @@
 """One run of the suite: which kernels take a case, and how they are loaded and timed."""
 
-import copy
 import dataclasses
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ferrule.backend import Platform, Spec, Weights
-from ferrule.models.choice import Chooser
+from ferrule.models.choice import refusal
 from ferrule.testing.numerics import K, loaded, random_weights
 from ferrule.testing.report import Report, Result, require
 
@@ -26,18 +25,17 @@ class Trial:
         self, operation: str, interface: type[K], spec: Spec
     ) -> Iterator[tuple[type[K], Result]]:
         """Each class that takes the spec, or the reference if none does."""
-        alone, taken = copy.copy(self.platform), False
+        taken = False
         for kernel in self.platform.kernels:
             if issubclass(kernel, interface):
-                alone.kernels = (kernel,)
-                chooser, result = Chooser(alone), self.report.result(operation, kernel)
-                if chooser.choose(operation, interface, [spec]) is kernel:
+                result = self.report.result(operation, kernel)
+                if (reason := refusal(kernel, spec)) is None:
                     taken = True
                     if result.status == "unchecked":
                         result.note = ""
                     yield kernel, result
                 elif result.status == "unchecked" and not result.note:
-                    result.note = f"took no case: {chooser.choices[0].refusals[kernel]}"
+                    result.note = f"took no case: {reason}"
         if not taken:
             yield interface, self.report.result(operation, interface)
 

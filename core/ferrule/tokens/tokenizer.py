@@ -10,15 +10,18 @@ Tokenizer = Any
 """One of transformers' tokenizers."""
 
 
-def load_tokenizer(config: EngineConfig, model_folder: Path) -> Tokenizer:
-    from transformers import AutoTokenizer
+def load_tokenizer(config: EngineConfig, model_folder: Path, model_type: str) -> Tokenizer:
+    from transformers import AutoConfig, AutoTokenizer
 
     name = config.tokenizer or config.model
     remedy = "name another with tokenizer=, or work in token ids with skip_tokenizer_init=True"
     apart = config.tokenizer or config.tokenizer_revision
+    # The family alone picks the tokenizer's class. config.json itself may need the overrides.
+    family = None if config.tokenizer else AutoConfig.for_model(model_type, name_or_path=name)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             name if apart else model_folder,
+            config=family,
             revision=config.tokenizer_revision,
             cache_dir=config.download_dir,
             token=config.hf_token,

@@ -18,7 +18,8 @@ class Graphs:
     def __init__(self, backend: GraphBackend | None, shapes: Shapes, staging: Staging) -> None:
         self._backend, self._shapes, self._staging = backend, shapes, staging
         self._graphs: dict[tuple[object, ...], Graph[Any]] = {}
-        self._full = False
+        self.stopped: str | None = None
+        """Why no more graphs are captured."""
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -37,7 +38,7 @@ class Graphs:
         def run(_: Step) -> Result:
             return segment(frame)
 
-        if self._backend is None or self._full:
+        if self._backend is None or self.stopped:
             return run
         if len(self._graphs) >= self._backend.max_graphs:
             self._stop_capturing("the platform allows no more")
@@ -54,5 +55,5 @@ class Graphs:
         self._graphs.clear()
 
     def _stop_capturing(self, reason: str) -> None:
-        self._full = True
+        self.stopped = reason
         logger.warning("Keeping %d graphs; other steps run eagerly, as %s.", len(self), reason)

@@ -123,6 +123,7 @@ class Worker:
             for i, shape in enumerate(shapes):
                 # The sampler's kernels do not depend on the shape, so the variants take turns.
                 frame = staging.frame(shape, Needs(bool(i & 1), bool(i & 2), 1 if i & 4 else None))
+                staging.upload(frame)  # any reference among the kernels really runs
                 short.sampler(short.model.logits(short.last_hidden(frame)), frame.step.sampling)
         # Graphs share their memory, so the smaller ones can reuse what the largest has claimed.
         if largest := runner.graphs.pad(shapes[0]):

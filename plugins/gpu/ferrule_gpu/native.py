@@ -74,8 +74,8 @@ def choose(target: Target, rows: int, n: int, k: int) -> NativeTile:
             depth //= 2  # the second group of rows needs the registers
         warps = min(warps, _MAX_THREADS // target.warp_size, k // (depth * _STEP))
         if n % (tiles * tile_rows) == 0 and k % (depth * _STEP) == 0 and warps >= groups * tiles:
-            break
-    return NativeTile(tiles, depth, warps, release)
+            return NativeTile(tiles, depth, warps, release)
+    raise ValueError(f"no native tile divides a weight of {n} x {k}")
 
 
 def _wishes(rows: int, share: float, k: int) -> Iterator[tuple[int, int, int, int]]:

@@ -3,7 +3,7 @@
 import random
 
 from ferrule import LLM, SamplingParams
-from tests.gpu import accuracy
+from tests.support import accuracy
 
 
 def start(folder, **options):

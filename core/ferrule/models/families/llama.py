@@ -1,13 +1,14 @@
 """Llama 2 and 3, and the models that share their layout, such as SmolLM2."""
 
-from typing import Any
-
-import torch
-
-from ferrule.models.decoder import DecoderSpec
-from ferrule.models.families.dense import dense
+from ferrule.checks import Positive
+from ferrule.models.families.dense import Dense
 
 
-def llama(config: Any, dtype: torch.dtype) -> DecoderSpec:
-    bias = config.attention_bias
-    return dense(config, dtype, qkv_bias=bias, out_bias=bias, mlp_bias=config.mlp_bias)
+class Llama(Dense, kw_only=True):
+    max_position_embeddings: Positive = 2048
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def features(self) -> set[str]:
+        attention = {"qkv_bias", "out_bias"} if self.attention_bias else set()
+        return attention | ({"mlp_bias"} if self.mlp_bias else set())

@@ -1,12 +1,15 @@
 """Mistral and Ministral."""
 
-from typing import Any
-
-import torch
-
-from ferrule.models.decoder import DecoderSpec
-from ferrule.models.families.dense import dense, windows_by_layer
+from ferrule.checks import Positive
+from ferrule.models.families.dense import Dense, LayerTypes, windows_of
 
 
-def mistral(config: Any, dtype: torch.dtype) -> DecoderSpec:
-    return dense(config, dtype, windows=windows_by_layer(config))
+class Mistral(Dense, kw_only=True):
+    num_key_value_heads: Positive | None = 8
+    max_position_embeddings: Positive = 131072
+    sliding_window: Positive | None = 4096
+    layer_types: LayerTypes = None
+
+    def windows(self) -> list[int | None]:
+        listed = windows_of(self.layer_types, self.sliding_window)
+        return listed or [self.sliding_window] * self.num_hidden_layers

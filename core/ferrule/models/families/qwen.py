@@ -1,17 +1,29 @@
 """Qwen2, Qwen2.5 and Qwen3."""
 
-from typing import Any
-
-import torch
-
-from ferrule.models.decoder import DecoderSpec
-from ferrule.models.families.dense import dense, windows_by_layer
+from ferrule.checks import Positive
+from ferrule.models.families.dense import Dense, LayerTypes, windows_of
 
 
-def qwen2(config: Any, dtype: torch.dtype) -> DecoderSpec:
-    return dense(config, dtype, windows=windows_by_layer(config), qkv_bias=True)
+class Qwen2(Dense, kw_only=True):
+    num_key_value_heads: Positive | None = 32
+    use_sliding_window: bool = False
+    sliding_window: Positive | None = 4096
+    max_window_layers: int = 28
+    layer_types: LayerTypes = None
+
+    def features(self) -> set[str]:
+        return {"qkv_bias"}
+
+    def windows(self) -> list[int | None]:
+        window = self.sliding_window if self.use_sliding_window else None
+        layers = range(self.num_hidden_layers)
+        by_depth = [window if index >= self.max_window_layers else None for index in layers]
+        return windows_of(self.layer_types, window) or by_depth
 
 
-def qwen3(config: Any, dtype: torch.dtype) -> DecoderSpec:
-    bias, windows = config.attention_bias, windows_by_layer(config)
-    return dense(config, dtype, windows=windows, qk_norm=True, qkv_bias=bias, out_bias=bias)
+class Qwen3(Qwen2, kw_only=True):
+    head_dim: Positive | None = 128
+    attention_bias: bool = False
+
+    def features(self) -> set[str]:
+        return {"qk_norm", "qkv_bias", "out_bias"} if self.attention_bias else {"qk_norm"}

@@ -107,7 +107,7 @@ def summarise(
 def weigh(row, level, V: tl.constexpr, BC: tl.constexpr, BY_MASS: tl.constexpr):
     """The count or mass of the logits at or above `level`, and the nearest logit on each side."""
     Logits, List, peaks, peak, temperature = row
-    reach = peaks >= level
+    reach = (peaks >= level) & (peaks > -INF)
     num_listed = tl.sum(reach.to(tl.int32))
     tl.debug_barrier()
     tl.store(List + tl.cumsum(reach.to(tl.int32)) - 1, tl.arange(0, peaks.shape[0]), mask=reach)

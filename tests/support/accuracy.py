@@ -3,20 +3,18 @@
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.gpu.rig import DEVICE
-
 
 @torch.inference_mode()
-def errors(checkpoint, outputs, dtype):
+def errors(checkpoint, outputs, dtype, device="cpu"):
     """Root mean square over every reported log-probability: ferrule's, and transformers' own."""
     models = [
-        AutoModelForCausalLM.from_pretrained(checkpoint, dtype=each).to(DEVICE)
+        AutoModelForCausalLM.from_pretrained(checkpoint, dtype=each).to(device)
         for each in (torch.float32, dtype)
     ]
     ours, theirs = [], []
     for output in outputs:
         completion, prompt = output.outputs[0], output.prompt_token_ids
-        token_ids = torch.tensor([prompt + completion.token_ids], device=DEVICE)
+        token_ids = torch.tensor([prompt + completion.token_ids], device=device)
         exact, narrow = (m(token_ids).logits[0].float().log_softmax(-1).cpu() for m in models)
         reported = [*(output.prompt_logprobs or [None] * len(prompt)), *completion.logprobs]
         for position, entry in enumerate(reported[1:]):
