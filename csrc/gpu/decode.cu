@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(MAX_WARPS* LANES) attend(Problem<T> p) {
   };
 
   if (splits > 1) {
-    if (threadIdx.x == 0) {
+    if (split == 0 && threadIdx.x == 0) {
       const uint32_t num_bytes = splits * p.group * (D + 2) * sizeof(float);
       ptx::mbarrier_init(&mailbox, 1);
       ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &mailbox, num_bytes);

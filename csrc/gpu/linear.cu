@@ -145,7 +145,6 @@ void linear(Address x, Address weight, Address bias, Address out, int rows, int 
     if (tiles == 1 && depth == 8) return run<T, 1, 8>(p, launch);
     if (tiles == 2 && depth == 2) return run<T, 2, 2>(p, launch);
     if (tiles == 2 && depth == 4) return run<T, 2, 4>(p, launch);
-    if (tiles == 2 && depth == 8) return run<T, 2, 8>(p, launch);
     if (tiles == 4 && depth == 2) return run<T, 4, 2>(p, launch);
     if (tiles == 4 && depth == 4) return run<T, 4, 4>(p, launch);
     if (tiles == 6 && depth == 2) return run<T, 6, 2>(p, launch);

@@ -61,7 +61,7 @@ class Dispatcher:
                 inbox[generation] = None
                 if completion.finish:
                     ended.append(request_id)
-                    del routes[request_id]
+                    self.close(request_id, completion.finish)
         for request_id in finished.keys() & routes.keys():  # failed, and so gave no token
             name, finish = routes[request_id].generation.request_id, finished[request_id]
             logger.error("Request %s ended early: %s", name, finish.detail)
@@ -69,9 +69,10 @@ class Dispatcher:
         return ended
 
     def close(self, request_id: int, finish: Finish) -> None:
-        """Ends a completion that has not ended by itself."""
+        """Ends a completion for this reason, unless it has one of its own."""
         if route := self._routes.pop(request_id, None):
             route.completion.end(finish)
+            route.generation.num_open -= 1
             route.inbox[route.generation] = None
 
     def close_all(self, finish: Finish) -> None:

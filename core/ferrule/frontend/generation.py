@@ -93,10 +93,11 @@ class Generation:
 
     def __init__(self, request_id: str, prompt: Prompt, completions: list[Completion]) -> None:
         self.request_id, self.prompt, self.completions = request_id, prompt, completions
+        self.num_open = len(completions)
 
     @property
     def finished(self) -> bool:
-        return all(completion.finish for completion in self.completions)
+        return self.num_open == 0
 
     def take(self) -> RequestOutput:
         """What is new since the last call: all of it, if this is the first."""

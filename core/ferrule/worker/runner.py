@@ -3,45 +3,18 @@
 import torch
 from torch import Tensor
 
-from ferrule.backend import Sampled, Sampler
-from ferrule.models.decoder import Decoder
+from ferrule.backend import Sampled
 from ferrule.protocol import StepPlan
 from ferrule.worker import edits
 from ferrule.worker.batch import Batch
 from ferrule.worker.graphs import Graphs
 from ferrule.worker.pending import Pending
 from ferrule.worker.prompt_scores import PromptScores
-from ferrule.worker.sampling import Needs, SamplingState
-from ferrule.worker.staging import Frame, Staging
+from ferrule.worker.segments import Segments
+from ferrule.worker.staging import Frame
 
 # A graph keeps its outputs for good, so a longer list of log-probabilities is made outside it.
 _MAX_LOGPROBS_IN_GRAPH = 32
-
-
-class Segments:
-    """The stretches of a step that need no host, and so can be graphs."""
-
-    def __init__(self, model: Decoder, sampler: Sampler, staging: Staging, state: SamplingState):
-        self.model, self.sampler, self.staging, self.state = model, sampler, staging, state
-
-    def whole(self, frame: Frame) -> Sampled:
-        return self.sample(frame, self.model.logits(self.last_hidden(frame)))
-
-    def hidden(self, frame: Frame) -> Tensor:
-        return self.model(self.staging.token_ids(frame), frame.step)
-
-    def last_hidden(self, frame: Frame, hidden: Tensor | None = None) -> Tensor:
-        """Of each request's last token."""
-        hidden = self.hidden(frame) if hidden is None else hidden
-        if frame.step.shape.decode:
-            return hidden
-        return hidden.index_select(0, frame.device["last_tokens"])
-
-    def sample(self, frame: Frame, logits: Tensor, raw: Tensor | None = None) -> Sampled:
-        sampled = self.sampler(logits, frame.step.sampling, raw)
-        self.staging.keep(frame, sampled.token_ids)
-        self.state.count(frame.step.sampling, sampled.token_ids)
-        return sampled
 
 
 class Runner:
@@ -63,26 +36,30 @@ class Runner:
         padded = None if spans else self.graphs.pad(shape)
         frame, scores = staging.frame(padded or shape, needs), []
 
-        if padded and not editors and (needs.num_logprobs or 0) <= _MAX_LOGPROBS_IN_GRAPH:
+        if not padded:
+            staging.upload(frame, plan, rows)
+            hidden = segments.hidden(frame)
+            scores = [(span, self._prompts.score(span, hidden)) for span in spans]
+            sampled = self._finish(frame, segments.last_rows(frame, hidden), editors, errors)
+        elif editors or (needs.num_logprobs or 0) > _MAX_LOGPROBS_IN_GRAPH:
+            body = self.graphs.get(segments.body, frame)
+            staging.upload(frame, plan, rows)
+            sampled = self._finish(frame, body(frame.step), editors, errors)
+        else:
             whole = self.graphs.get(segments.whole, frame)
             staging.upload(frame, plan, rows)
             sampled = whole(frame.step)
-        else:
-            if padded:
-                body = self.graphs.get(segments.last_hidden, staging.frame(padded, Needs()))
-                staging.upload(frame, plan, rows)
-                last = body(frame.step)
-            else:
-                staging.upload(frame, plan, rows)
-                hidden = segments.hidden(frame)
-                scores = [(span, self._prompts.score(span, hidden)) for span in spans]
-                last = segments.last_hidden(frame, hidden)
-            logits = raw = segments.model.logits(last)
-            if editors:
-                if self._previous:
-                    self._previous.wait()  # the edits read its tokens
-                logits = edits.apply(editors, raw, errors)
-            sampled = segments.sample(frame, logits, raw)
 
         self._previous = Pending(segments.sampler.platform, sampled, scores, editors, errors)
         return self._previous
+
+    def _finish(
+        self, frame: Frame, hidden: Tensor, editors: dict[int, edits.Editor], errors: dict[int, str]
+    ) -> Sampled:
+        """The head and the sampler, outside any graph."""
+        logits = raw = self.segments.model.logits(hidden)
+        if editors:
+            if self._previous:
+                self._previous.wait()  # the edits read its tokens
+            logits = edits.apply(editors, raw, errors)
+        return self.segments.sample(frame, logits, raw)

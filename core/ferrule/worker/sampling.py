@@ -1,5 +1,6 @@
 """The sampling settings and the token counts of the running requests, by row."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -9,21 +10,16 @@ from torch import Tensor
 
 from ferrule.backend import Adjustments, Filters, Ints, Sampling
 from ferrule.protocol import Admission, Limits, Request, StepPlan
+from ferrule.sampling_params import SamplingParams
 
-# What a step uploads for each request. Integers travel in the same 32-bit words as the floats.
-COLUMNS = (
-    _TEMPERATURE,
-    _MIN_P,
-    _TOP_P,
-    _REPETITION,
-    _PRESENCE,
-    _FREQUENCY,
-    _TOP_K,
-    _ROW,
-    _UNIFORM,
-) = range(9)
 BYTES_A_TOKEN = 9
 """In each row of the tables on the device."""
+
+
+class Word(IntEnum):
+    """What a step uploads for each request, in 32 bits each. All but the last two are floats."""
+
+    UNIFORM, TEMPERATURE, MIN_P, TOP_P, REPETITION, PRESENCE, FREQUENCY, TOP_K, TABLE_ROW = range(9)
 
 
 class Needs(NamedTuple):
@@ -40,11 +36,10 @@ class SamplingState:
     def __init__(self, limits: Limits, device: torch.device) -> None:
         self._vocab_size, self._spare_row = limits.vocab_size, limits.max_num_seqs
         rows = self._spare_row + 1
-        self._words = np.zeros((len(COLUMNS), rows), np.int32)
+        self._words = np.zeros((len(Word), rows), np.int32)
         self._seeds = np.zeros(rows, np.uint64)
         self._needs = np.zeros((len(Needs._fields), rows), np.int32)
-        self._set(self._spare_row, (0, 0, 1), (1, 0, 0), self._vocab_size, self._spare_row)
-        self._needs[:, -1] = False, False, -1
+        self._configure(self._spare_row, SamplingParams(temperature=0), biased=False)
         # Until it has its min_tokens, a request's bias forbids the tokens that would end it.
         self._min_lengths = np.zeros(rows, np.int32)
         self._held_back: dict[int, Request] = {}
@@ -68,21 +63,21 @@ class SamplingState:
         return Needs(bool(filters), bool(adjustments), None if count < 0 else count)
 
     def write(self, rows: Ints, lengths: Ints, out: Ints) -> None:
-        """Fills [COLUMNS, requests] for a step."""
+        """Fills [Word, requests] for a step."""
         out[:] = self._words[:, rows]
-        out[_UNIFORM] = _uniform(self._seeds[rows], lengths).view(np.int32)
+        out[Word.UNIFORM] = _uniform(self._seeds[rows], lengths).view(np.int32)
 
     def view(self, words: Tensor, needs: Needs) -> Sampling:
         """What `write` filled, once it is on the device, as the sampler takes it."""
         floats = words.view(torch.float32)
-        filters = Filters(floats[_MIN_P], words[_TOP_K], floats[_TOP_P])
-        penalties = floats[_REPETITION], floats[_PRESENCE], floats[_FREQUENCY]
+        filters = Filters(floats[Word.MIN_P], words[Word.TOP_K], floats[Word.TOP_P])
+        penalties = floats[Word.REPETITION], floats[Word.PRESENCE], floats[Word.FREQUENCY]
         tables = self._bias, self._in_prompt, self._output_counts
         return Sampling(
-            floats[_TEMPERATURE],
-            floats[_UNIFORM],
+            floats[Word.TEMPERATURE],
+            floats[Word.UNIFORM],
             filters if needs.filters else None,
-            Adjustments(words[_ROW], *penalties, *tables) if needs.adjustments else None,
+            Adjustments(words[Word.TABLE_ROW], *penalties, *tables) if needs.adjustments else None,
             needs.num_logprobs,
         )
 
@@ -93,35 +88,35 @@ class SamplingState:
 
     def _admit(self, admission: Admission) -> None:
         row, request, params = admission.row, admission.request, admission.request.params
-        shaping = (0, 0, 1) if params.greedy else (params.temperature, params.min_p, params.top_p)
-        top_k = params.top_k if 0 < params.top_k < self._vocab_size and not params.greedy else None
-        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         min_length = len(request.prompt) + params.min_tokens
         may_end = len(admission.token_ids) >= min_length
-        banned = params.allowed_token_ids or request.bad_words or not may_end
-        adjusted = bool(banned or params.logit_bias or penalties != (1, 0, 0))
-
-        table_row = row if adjusted else self._spare_row
-        self._set(row, shaping, penalties, top_k or self._vocab_size, table_row)
-        self._seeds[row] = request.seed
-        filtered = shaping[1:] != (0, 1) or top_k is not None
-        self._needs[:, row] = filtered, adjusted, -1 if params.logprobs is None else params.logprobs
-        self._min_lengths[row] = 0 if may_end else min_length
+        self._seeds[row], self._min_lengths[row] = request.seed, 0 if may_end else min_length
         self._held_back.pop(row, None)
         if not may_end:
             self._held_back[row] = request
-        if adjusted:
+        biased = params.logit_bias or params.allowed_token_ids or request.bad_words or not may_end
+        if self._configure(row, params, bool(biased)):
             self._set_bias(row, request, may_end)
             prompt, output = np.split(admission.token_ids, [len(request.prompt)])
-            ids, counts = np.unique(output, return_counts=True)
             _fill(self._in_prompt[row], False, prompt, np.ones(len(prompt), bool))
-            _fill(self._output_counts[row], 0, ids, counts)
+            _fill(self._output_counts[row], 0, *np.unique(output, return_counts=True))
 
-    def _set(
-        self, row: int, shaping: tuple[float, ...], penalties: tuple[float, ...], *integers: int
-    ) -> None:
-        self._words.view(np.float32)[:_TOP_K, row] = shaping + penalties
-        self._words[_TOP_K:_UNIFORM, row] = integers
+    def _configure(self, row: int, params: SamplingParams, biased: bool) -> bool:
+        """Returns whether the row needs tables of its own."""
+        everything = self._vocab_size
+        temperature, min_p, top_p, top_k = 0.0, 0.0, 1.0, everything
+        if not params.greedy:
+            temperature, min_p, top_p = params.temperature, params.min_p, params.top_p
+            top_k = params.top_k if 0 < params.top_k < everything else everything
+        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+        filtered = (min_p, top_p, top_k) != (0, 1, everything)
+        adjusted = biased or penalties != (1, 0, 0)
+
+        floats = self._words.view(np.float32)
+        floats[Word.TEMPERATURE : Word.TOP_K, row] = temperature, min_p, top_p, *penalties
+        self._words[Word.TOP_K :, row] = top_k, row if adjusted else self._spare_row
+        self._needs[:, row] = filtered, adjusted, -1 if params.logprobs is None else params.logprobs
+        return adjusted
 
     def _set_bias(self, row: int, request: Request, may_end: bool) -> None:
         allowed, bias = request.params.allowed_token_ids, request.params.logit_bias or {}

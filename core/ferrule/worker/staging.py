@@ -11,7 +11,7 @@ from torch import Tensor
 from ferrule.backend import AttentionBackend, Ints, Layout, Shape, Step
 from ferrule.protocol import StepPlan
 from ferrule.worker.batch import Batch
-from ferrule.worker.sampling import COLUMNS, Needs, SamplingState
+from ferrule.worker.sampling import Needs, SamplingState, Word
 
 _NONE = np.empty(0, np.int32)
 PADDING = StepPlan(_NONE, _NONE, _NONE, 0, [], [])
@@ -118,7 +118,7 @@ def parts(shape: Shape, attention: AttentionBackend) -> dict[str, tuple[int, ...
         "lengths": (requests,),
         "last_tokens": (requests,),
         "rows": (requests,),
-        "sampling": (len(COLUMNS), _aligned(requests)),
+        "sampling": (len(Word), _aligned(requests)),
         "block_table": (requests, -(-shape.context // attention.block_size)),
         "plan": (attention.plan_size(shape),),
     }

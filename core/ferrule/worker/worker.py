@@ -19,8 +19,9 @@ from ferrule.worker import memory
 from ferrule.worker.batch import Batch
 from ferrule.worker.edits import Editors
 from ferrule.worker.graphs import Graphs
-from ferrule.worker.runner import Runner, Segments
+from ferrule.worker.runner import Runner
 from ferrule.worker.sampling import Needs, SamplingState
+from ferrule.worker.segments import Segments
 from ferrule.worker.shapes import Shapes, round_up
 from ferrule.worker.staging import Staging, capacity_for
 
@@ -124,7 +125,7 @@ class Worker:
                 # The sampler's kernels do not depend on the shape, so the variants take turns.
                 frame = staging.frame(shape, Needs(bool(i & 1), bool(i & 2), 1 if i & 4 else None))
                 staging.upload(frame)  # any reference among the kernels really runs
-                short.sampler(short.model.logits(short.last_hidden(frame)), frame.step.sampling)
+                short.sampler(short.model.logits(short.body(frame)), frame.step.sampling)
         # Graphs share their memory, so the smaller ones can reuse what the largest has claimed.
         if largest := runner.graphs.pad(shapes[0]):
             runner.graphs.get(runner.segments.whole, staging.frame(largest, everything))

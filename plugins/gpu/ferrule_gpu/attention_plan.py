@@ -48,7 +48,9 @@ def divide(target: Target, heads: Heads, shape: Shape) -> Division:
     parts, members, prefills, listed = 2 * extra, 0, 0, 0
     if shape.shared_prefix:
         merges, members, parts = requests, requests, decodes + requests * MAX_PREFIX_PARTS
-        prefills, listed = -(-target.processors // heads.kv_heads), requests * MAX_PREFIX_PARTS
+        # Where kernels can overlap, the requests' own tokens get half of the processors.
+        processors = target.processors // (2 if target.dependent_launch else 1)
+        prefills, listed = processors // heads.kv_heads + 1, requests * MAX_PREFIX_PARTS
     elif not shape.decode:
         listed = shape.tokens // piece + requests
         prefills = shape.tokens // piece + min(requests, 16)

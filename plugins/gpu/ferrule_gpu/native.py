@@ -88,10 +88,11 @@ def _wishes(rows: int, share: float, k: int) -> Iterator[tuple[int, int, int, in
         yield (4, 4, 16, AT_START) if rows == 1 and k <= 2048 else (2, 4, 8, AT_START)
     # One wave that has all its weights in registers before the wait. Half the processors are
     # enough for that, and the neighbouring kernels can start on the others.
-    for tiles, depth in (6, 2), (4, 2), (4, 4), (2, 2), (2, 4), (2, 8):
+    for tiles, depth in (6, 2), (4, 2), (4, 4), (2, 2), (2, 4), (1, 8):
         if 0.45 <= share / tiles <= 1 and 16 * depth * _STEP >= k:
-            warps = 8 if (tiles, depth) == (4, 2) else 16
-            yield tiles, depth, warps, AFTER_WAIT if depth == 8 else AT_START
+            if (tiles, depth) == (4, 2):
+                yield 2, 2, 8, AT_START  # several small blocks a processor do better than this one
+            yield tiles, depth, 16, AFTER_WAIT if depth == 8 else AT_START
     if share >= 0.9:
         yield 4 if share > 2 else 2, 4, 16, AT_START
         yield 2, 2, 16, AT_START

@@ -36,7 +36,7 @@ def attend(state, q, k, v, start, oldest, end, scale, TALL: tl.constexpr):
 
 
 @triton.jit(
-    do_not_specialize=["table_width", "window", "release", "prefetch_tiles"],
+    do_not_specialize=["table_width", "window", "beside", "release", "prefetch_tiles"],
     do_not_specialize_on_alignment=["Items"],
 )
 def decode(
@@ -54,6 +54,7 @@ def decode(
     window,
     scale,
     eps,
+    beside,
     release,
     prefetch_tiles,
     KV_HEADS: tl.constexpr,
@@ -69,6 +70,9 @@ def decode(
     """The norms, RoPE and the cache write too. The item that reaches the new token stores it.
 
     TALL makes K and V the left operands. EARLY loads the first tile before the wait.
+
+    `beside` says that the previous kernel is `prefill`, whose output this one does not read, and
+    which let it start only once QKV was ready. So the two run side by side.
     """
     head, item = tl.program_id(0) % KV_HEADS, Items + tl.program_id(0) // KV_HEADS * ITEM
     request, token, position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
@@ -93,7 +97,8 @@ def decode(
     angles = heads.load_halves(Rope + position * D, D)
     q_norm, k_norm = heads.load_norm(QNorm, D), heads.load_norm(KNorm, D)
     new_row = heads.find_row(table, position, head, KV_HEADS)
-    wait(PDL)
+    if beside == 0:
+        wait(PDL)
     release_if(release == overlap.AFTER_WAIT, PDL)
 
     ROWS: tl.constexpr = max(padded(GROUP), 8 if TALL else 16)
@@ -101,7 +106,7 @@ def decode(
     query_head = head * GROUP + tl.minimum(g, GROUP - 1)
     source = QKV + token.to(tl.int64) * ((GROUP + 2) * KV_HEADS * D)
     key = source + (GROUP * KV_HEADS + head) * D
-    new_v = tl.load(key + KV_HEADS * D + d, mask=d < D, other=0.0)
+    new_v = tl.load(key + KV_HEADS * D + d, mask=d < D, other=0.0, cache_modifier=".cg")
     q = heads.rotate(source + query_head[:, None] * D, angles, q_norm, eps, D, QNorm is not None)
     new_k = heads.rotate(key, angles, k_norm, eps, D, KNorm is not None)
     newest = end == position
@@ -124,6 +129,8 @@ def decode(
         tl.store(out, state[0] / state[2][:, None], mask=(g < GROUP)[:, None] & (d < D))
     else:
         heads.store_part(Parts, part * (KV_HEADS * GROUP) + query_head, state, g < GROUP, D)
+    if tl.program_id(0) == 0:
+        wait(PDL)
 
 
 @triton.jit(do_not_specialize_on_alignment=["Items"])

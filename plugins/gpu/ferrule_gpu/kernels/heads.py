@@ -12,6 +12,7 @@ from ferrule_gpu.kernels.overlap import release_if, wait
 PAGE = tl.constexpr(128)
 NOTHING = tl.constexpr(-1e30)
 """The running maximum before any score. Minus infinity would give NaN when subtracted."""
+CACHED = tl.constexpr("")
 
 
 @triton.constexpr_function
@@ -39,11 +40,11 @@ def load_tile(Cache, row, live, D: tl.constexpr):
 
 
 @triton.jit
-def load_halves(pointers, D: tl.constexpr):
+def load_halves(pointers, D: tl.constexpr, CACHE: tl.constexpr = CACHED):
     """[rows, 1] pointers to the two [rows, D / 2] halves of what they point at, in float32."""
     i = tl.arange(0, padded(D) // 2)[None, :]
-    first = tl.load(pointers + i, mask=i < D // 2, other=0.0)
-    second = tl.load(pointers + D // 2 + i, mask=i < D // 2, other=0.0)
+    first = tl.load(pointers + i, mask=i < D // 2, other=0.0, cache_modifier=CACHE)
+    second = tl.load(pointers + D // 2 + i, mask=i < D // 2, other=0.0, cache_modifier=CACHE)
     return first.to(tl.float32), second.to(tl.float32)
 
 
@@ -58,7 +59,7 @@ def load_norm(Weight, D: tl.constexpr):
 @triton.jit
 def rotate(pointers, angles, weights, eps, D: tl.constexpr, NORM: tl.constexpr):
     """Loads heads, and applies any norm and then RoPE."""
-    a, b = load_halves(pointers, D)
+    a, b = load_halves(pointers, D, ".cg")  # past L1, which only a wait is sure to refresh
     if NORM:
         factor = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / D + eps)
         a, b = a * factor * weights[0], b * factor * weights[1]

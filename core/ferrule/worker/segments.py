@@ -1,0 +1,39 @@
+"""The stretches of a step that need no host, and so can be graphs."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ferrule.backend import Sampled, Sampler
+from ferrule.models.decoder import Decoder
+from ferrule.worker.sampling import SamplingState
+from ferrule.worker.staging import Frame, Staging
+
+
+@dataclass(frozen=True)
+class Segments:
+    model: Decoder
+    sampler: Sampler
+    staging: Staging
+    state: SamplingState
+
+    def whole(self, frame: Frame) -> Sampled:
+        return self.sample(frame, self.model.logits(self.body(frame)))
+
+    def body(self, frame: Frame) -> Tensor:
+        """The hidden state of each request's last token."""
+        return self.last_rows(frame, self.hidden(frame))
+
+    def hidden(self, frame: Frame) -> Tensor:
+        return self.model(self.staging.token_ids(frame), frame.step)
+
+    def last_rows(self, frame: Frame, hidden: Tensor) -> Tensor:
+        if frame.step.shape.decode:
+            return hidden
+        return hidden.index_select(0, frame.device["last_tokens"])
+
+    def sample(self, frame: Frame, logits: Tensor, raw: Tensor | None = None) -> Sampled:
+        sampled = self.sampler(logits, frame.step.sampling, raw)
+        self.staging.keep(frame, sampled.token_ids)
+        self.state.count(frame.step.sampling, sampled.token_ids)
+        return sampled
