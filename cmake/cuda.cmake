@@ -1,6 +1,6 @@
 ferrule_enable_language(CUDA CUDA_HOME /usr/local/cuda)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)  # the first with <cuda/ptx>
-  ferrule_go_without_native("nvcc ${CMAKE_CUDA_COMPILER_VERSION} is older than 12.4")
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.5)  # the first with cudaGetDriverEntryPointByVersion
+  ferrule_go_without_native("nvcc ${CMAKE_CUDA_COMPILER_VERSION} is older than 12.5")
 endif()
 
 execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE supported)

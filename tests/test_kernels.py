@@ -84,7 +84,7 @@ def test_another_package_can_put_kernels_before_a_platforms_own(run, site):
     [
         (Linear, "matmul"),
         (AttentionBackend, "rotate"),
-        (Sampler, "draw"),
+        (Sampler, "__call__"),
         (Norm, "__call__"),
         (Embedding, "__call__"),
     ],

@@ -1,8 +1,11 @@
 """Causal attention over a paged KV cache."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -91,26 +94,38 @@ class AttentionBackend(Kernel[AttentionSpec]):
 
     def attend(self, q: Tensor, step: Step) -> Tensor:
         """Each request's queries against its cached tokens, which include the new ones."""
-        starts, lengths = step.host.query_starts.tolist(), step.host.lengths.tolist()
-        outputs = []
-        for i, length in enumerate(lengths):
-            queries = q[None, starts[i] : starts[i + 1]]
-            blocks = step.block_table[i, : -(-length // self.block_size)]
-            k, v = (
-                cache.index_select(0, blocks).flatten(0, 1)[None, :length].transpose(1, 2)
-                for cache in (self.keys, self.values)
-            )
-            mask = self._visible(queries.shape[1], length)
-            out = F.scaled_dot_product_attention(
-                queries.transpose(1, 2), k, v, mask, scale=self.spec.scale, enable_gqa=True
-            )
-            outputs.append(out[0].transpose(0, 1))
-        return torch.cat(outputs)
+        if (key := ("batches", self.spec.window)) not in step.memo:
+            step.memo[key] = [self._batch(step.host, requests) for requests in _alike(step.host)]
+        out = torch.empty_like(q)
+        for tokens, slots, visible in step.memo[key]:
+            k, v = (_gather(cache.flatten(0, 1), slots) for cache in (self.keys, self.values))
+            out[tokens] = F.scaled_dot_product_attention(
+                _gather(q, tokens), k, v, visible, scale=self.spec.scale, enable_gqa=True
+            ).transpose(1, 2)
+        return out
 
-    def _visible(self, count: int, length: int) -> Tensor | None:
-        """Which keys each of a request's last `count` tokens sees, or None for all."""
-        window = self.spec.window or length
-        if count == 1 and length <= window:
-            return None
-        everything = torch.ones(count, length, dtype=torch.bool, device=self.platform.device)
-        return everything.tril(length - count).triu(length - count - window + 1)
+    def _batch(self, host: Layout[Ints], requests: list[int]) -> list[Tensor]:
+        """For each request: its tokens, its keys' slots, and which keys each token sees."""
+        first = requests[0]
+        count = host.query_starts[first + 1] - host.query_starts[first]
+        tokens = host.query_starts[requests, None] + np.arange(count)
+        keys, positions = np.arange(host.lengths[requests].max()), host.positions[tokens][..., None]
+        visible = (keys <= positions) & (keys > positions - (self.spec.window or len(keys)))
+        # A shorter request repeats its last key, since a mask would not cancel NaN beyond it.
+        index, offset = np.divmod(np.minimum(keys, positions[:, -1]), self.block_size)
+        blocks = host.block_table[np.array(requests)[:, None], index]
+        arrays = tokens, blocks * self.block_size + offset, visible[:, None]
+        return [torch.from_numpy(array).to(self.platform.device) for array in arrays]
+
+
+def _gather(x: Tensor, rows: Tensor) -> Tensor:
+    """[requests, n] rows of [*, heads, size], as [requests, heads, n, size]."""
+    return x.index_select(0, rows.flatten()).view(*rows.shape, *x.shape[1:]).transpose(1, 2)
+
+
+def _alike(host: Layout[Ints]) -> Iterable[list[int]]:
+    """Requests that can be one batch: as many new tokens, and lengths within a factor of two."""
+    groups, counts = defaultdict(list), np.diff(host.query_starts).tolist()
+    for request, length in enumerate(host.lengths.tolist()):
+        groups[counts[request], length.bit_length()].append(request)
+    return groups.values()

@@ -40,12 +40,13 @@ class Sampler(Kernel[SamplerSpec]):
         scores = logits.float()
         if sampling.adjustments:
             scores = self.adjust(scores, sampling.adjustments)
-        greedy = sampling.temperature == 0
-        scores = scores / sampling.temperature.masked_fill(greedy, 1)[:, None]
-        if sampling.filters:
-            scores = self.filter(scores, sampling.filters)
-        drawn = self.draw(scores, sampling.uniform)
-        token_ids = torch.where(greedy, scores.argmax(dim=-1), drawn).int()
+        token_ids = scores.argmax(dim=-1).int()
+        if not sampling.all_greedy:
+            greedy = sampling.temperature == 0
+            scores = scores / sampling.temperature.masked_fill(greedy, 1)[:, None]
+            if sampling.filters:
+                scores = self.filter(scores, sampling.filters)
+            token_ids = torch.where(greedy, token_ids, self.draw(scores, sampling.uniform).int())
         if sampling.num_logprobs is None:
             return Sampled(token_ids, None)
         if self.spec.logprobs_mode.startswith("raw"):

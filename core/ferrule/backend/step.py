@@ -4,8 +4,9 @@ Device tensors are contiguous, and int32 or float32. Steps of one shape have the
 addresses, and nothing writes to them while the step runs.
 """
 
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,6 +83,8 @@ class Sampling:
     filters: Filters | None = None
     adjustments: Adjustments | None = None
     num_logprobs: int | None = None
+    all_greedy: bool = False
+    """A hint that every temperature is zero."""
 
 
 @dataclass(frozen=True)
@@ -92,3 +95,5 @@ class Step(Layout[Tensor]):
     plan: Tensor
     """What `AttentionBackend.plan` wrote."""
     sampling: Sampling
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+    """Empty at the start of each step, for layers to share work in. It is no use in a graph."""

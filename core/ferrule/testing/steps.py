@@ -89,7 +89,7 @@ def on_host(step: Step) -> Step:
     """A lasting copy, for the reference to read."""
     arrays = {name: array.copy() for name, array in vars(step.host).items()}
     tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    return dataclasses.replace(step, host=Layout(**arrays), **tensors)
+    return dataclasses.replace(step, host=Layout(**arrays), memo={}, **tensors)
 
 
 def reference_for(kernel: type[AttentionBackend]) -> type[AttentionBackend]:

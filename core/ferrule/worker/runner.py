@@ -50,6 +50,7 @@ class Runner:
             staging.upload(frame, plan, rows)
             sampled = whole(frame.step)
 
+        frame.step.memo.clear()  # the frame is kept
         self._previous = Pending(segments.sampler.platform, sampled, scores, editors, errors)
         return self._previous
 

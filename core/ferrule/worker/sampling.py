@@ -28,6 +28,7 @@ class Needs(NamedTuple):
     filters: bool = False
     adjustments: bool = False
     num_logprobs: int | None = None
+    draws: bool = True
 
 
 class SamplingState:
@@ -59,8 +60,8 @@ class SamplingState:
                 self._set_bias(row, self._held_back.pop(row), may_end=True)
 
     def needs(self, rows: Ints) -> Needs:
-        filters, adjustments, count = self._needs[:, rows].max(axis=1).tolist()
-        return Needs(bool(filters), bool(adjustments), None if count < 0 else count)
+        filters, adjustments, count, draws = self._needs[:, rows].max(axis=1).tolist()
+        return Needs(bool(filters), bool(adjustments), None if count < 0 else count, bool(draws))
 
     def write(self, rows: Ints, lengths: Ints, out: Ints) -> None:
         """Fills [Word, requests] for a step."""
@@ -79,6 +80,7 @@ class SamplingState:
             filters if needs.filters else None,
             Adjustments(words[Word.TABLE_ROW], *penalties, *tables) if needs.adjustments else None,
             needs.num_logprobs,
+            all_greedy=not needs.draws,
         )
 
     def count(self, sampling: Sampling, token_ids: Tensor) -> None:
@@ -115,7 +117,8 @@ class SamplingState:
         floats = self._words.view(np.float32)
         floats[Word.TEMPERATURE : Word.TOP_K, row] = temperature, min_p, top_p, *penalties
         self._words[Word.TOP_K :, row] = top_k, row if adjusted else self._spare_row
-        self._needs[:, row] = filtered, adjusted, -1 if params.logprobs is None else params.logprobs
+        count = -1 if params.logprobs is None else params.logprobs
+        self._needs[:, row] = filtered, adjusted, count, not params.greedy
         return adjusted
 
     def _set_bias(self, row: int, request: Request, may_end: bool) -> None:

@@ -60,6 +60,7 @@ class Staging:
     def upload(self, frame: Frame, plan: StepPlan = PADDING, rows: Ints = _NONE) -> None:
         """`rows` are those for which the plan's requests sample."""
         step, host, decodes = frame.step, frame.host, plan.num_decodes
+        step.memo.clear()
         self._batch.lay_out(plan, step.shape, step.host)
         self._attention.plan(step.shape, step.host, host["plan"])
         host["rows"][: len(rows)] = rows

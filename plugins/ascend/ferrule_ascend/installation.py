@@ -6,8 +6,6 @@ from importlib import metadata
 
 import torch
 
-_CPU_INDEX = "--index-url https://download.pytorch.org/whl/cpu"
-
 
 def require_matching_torch() -> None:
     try:
@@ -15,7 +13,7 @@ def require_matching_torch() -> None:
     except metadata.PackageNotFoundError:
         raise RuntimeError("torch_npu is not installed: pip install torch-npu") from None
     needed = _release(adapter)
-    remedy = f"pip install --force-reinstall torch=={needed} {_CPU_INDEX}"
+    remedy = f"install the CPU build of torch=={needed}, as pytorch.org describes"
     if _release(torch.__version__) != needed:
         raise RuntimeError(
             f"torch_npu {adapter} needs torch {needed}, but this is {torch.__version__}: {remedy}"

@@ -1,0 +1,33 @@
+"""The users' docs are true: their programs run, and their tables name every setting."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from ferrule import SamplingParams
+from ferrule.config import EngineConfig
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/llm.md", "docs/sampling.md"])
+def test_the_programs_on_a_page_run_as_written(page, monkeypatch, capsys):
+    monkeypatch.setenv("FERRULE_PLATFORM", "reference")
+    programs = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert programs
+    for program in programs:
+        exec(program, {})
+        assert capsys.readouterr().out.strip()
+
+
+@pytest.mark.parametrize(("page", "record"), [("llm", EngineConfig), ("sampling", SamplingParams)])
+def test_a_page_names_every_setting(page, record):
+    words = set(re.findall(r"\w+", (ROOT / f"docs/{page}.md").read_text()))
+    assert words >= set(record.__struct_fields__)
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
