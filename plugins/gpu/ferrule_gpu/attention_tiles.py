@@ -49,9 +49,10 @@ def decode(target: Target, heads: Heads, shape: Shape) -> DecodeTile:
         tile = DecodeTile(128, 4, 3, 2 * sms, early=True, tall=tall)
     elif pairs <= (2 if heads.size > 64 else 4) * sms:
         tile = DecodeTile(128, 4, 3, 2 * sms, release=AFTER_LOOP)
+    elif heads.size <= 64 or shape.shared_prefix:  # each program has little to read
+        tile = DecodeTile(32, 2, 5, 2 * sms, release=AT_START)
     else:
-        warps = 2 if heads.size <= 64 or shape.shared_prefix else 4
-        tile = DecodeTile(32, warps, 5, 2 * sms, release=AT_START)
+        tile = DecodeTile(64, 4, 5, 2 * sms, release=AT_START)
     tokens, stages = _fitted(target, heads, tile.tokens, tile.stages, 16)
     return tile._replace(tokens=tokens, stages=stages)
 

@@ -22,11 +22,11 @@ def load_weights(pointers, k, K: tl.constexpr, STEP: tl.constexpr):
 
 
 @triton.jit
-def load_inputs(pointers, k, K: tl.constexpr, STEP: tl.constexpr):
-    if K % STEP == 0:
-        return tl.load(pointers + k)
-    else:
-        return tl.load(pointers + k, mask=k < K, other=0.0)
+def load_inputs(pointers, k, live, K: tl.constexpr, STEP: tl.constexpr):
+    """Spare rows are masked. Were they to repeat a real one, every program would queue for it."""
+    if K % STEP != 0:
+        live = live & (k < K)
+    return tl.load(pointers + k, mask=live, other=0.0)
 
 
 @triton.jit
@@ -104,18 +104,19 @@ def one_row(
     wait(PDL)
     release_if(release == overlap.AFTER_WAIT, PDL)
 
+    live = tl.full((1, 1), True, tl.int1)
     out, in_range = output_tile(Out, 0, 1, tile, N, BN, SWIGLU)
     residual = tl.load(out, mask=in_range).to(tl.float32) if RESIDUAL else 0.0
     inputs = ()
     for i in tl.static_range(EARLY):
-        inputs += (load_inputs(X, k + i * BK, K, BK).to(tl.float32),)
+        inputs += (load_inputs(X, k + i * BK, live, K, BK).to(tl.float32),)
     products, squares = tl.zeros((BN, BK), tl.float32), tl.zeros((1, BK), tl.float32)
     for i in tl.static_range(EARLY):
         products += early[i].to(tl.float32) * inputs[i]
         squares += inputs[i] * inputs[i]
     for start in tl.range(EARLY * BK, K, BK, num_stages=STAGES):
         w = load_weights(weights, k + start, K, BK)
-        x = load_inputs(X, k + start, K, BK).to(tl.float32)
+        x = load_inputs(X, k + start, live, K, BK).to(tl.float32)
         products += w.to(tl.float32) * x
         squares += x * x
     release_if(release == overlap.AFTER_LOOP, PDL)
@@ -179,7 +180,7 @@ def few_rows(
     k = split * SPAN + tl.arange(0, BK)[None, :]
     if SLICES > 1:
         k = k[None] + BK * tl.arange(0, SLICES)[:, None, None]
-    weights, inputs = W + n.to(tl.int64)[:, None] * K, X + tl.minimum(m, M - 1) * K
+    weights, inputs = W + n.to(tl.int64)[:, None] * K, X + m * K
     early = ()
     for i in tl.static_range(EARLY):
         early += (load_weights(weights, k + i * STEP, K, SPLITS * STEP),)
@@ -202,12 +203,12 @@ def few_rows(
         products, squares = tl.zeros((LEFT, RIGHT), tl.float32), tl.zeros((BM, 1), tl.float32)
     first = ()
     for i in tl.static_range(EARLY):
-        first += (load_inputs(inputs, k + i * STEP, K, SPLITS * STEP),)
+        first += (load_inputs(inputs, k + i * STEP, m < M, K, SPLITS * STEP),)
     for i in tl.static_range(EARLY):
         products, squares = multiply(products, squares, early[i], first[i], NORM, TALL)
     for offset in tl.range(EARLY * STEP, SPAN, STEP, num_stages=STAGES):
         w = load_weights(weights, k + offset, K, SPLITS * STEP)
-        x = load_inputs(inputs, k + offset, K, SPLITS * STEP)
+        x = load_inputs(inputs, k + offset, m < M, K, SPLITS * STEP)
         products, squares = multiply(products, squares, w, x, NORM, TALL)
     release_if(release == overlap.AFTER_LOOP, PDL)
 
