@@ -75,7 +75,7 @@ def test_vllms_tuning_options_get_a_notice_and_its_defaults_pass(tiny, oracle, c
 )
 def test_a_bad_sampling_parameter_is_named(params):
     name = next(iter(params))
-    with pytest.raises(TypeError if name == "beam_width" else FerruleError, match=rf"\b{name}\b"):
+    with pytest.raises(FerruleError, match=rf"\b{name}\b"):
         SamplingParams(**params)
 
 
@@ -120,3 +120,20 @@ def test_an_allocation_that_fails_at_the_start(tiny, site):
 
     with pytest.raises(FerruleError, match=r"out of memory.*gpu_memory_utilization.*3 GiB"):
         start(tiny, platform=site.add_platform(CpuPlatform(kernels=[Starved])))
+
+
+def test_sampling_parameters_take_what_vllm_programs_pass():
+    given = {"best_of": 1, "structured_outputs": None, "seed": -1, "top_p": None}
+    params = SamplingParams.from_optional(**given, logit_bias={"5": 100}, max_tokens=1e3)
+    assert params == SamplingParams(logit_bias={5: 100}, max_tokens=1000)
+    with pytest.raises(FerruleError, match="does not support best_of=3"):
+        SamplingParams(best_of=3)
+
+
+def test_the_hosts_allocator_running_out_names_the_remedy(tiny, site):
+    class Greedy(AttentionBackend):
+        def allocate(self, num_blocks):
+            torch.empty(2**60, dtype=torch.uint8)
+
+    with pytest.raises(FerruleError, match=r"out of memory.*kv_cache_memory_bytes"):
+        start(tiny, platform=site.add_platform(CpuPlatform(kernels=[Greedy])))

@@ -104,7 +104,10 @@ def test_a_failing_processor_ends_only_its_request(tiny, oracle, overlap, bad, n
 def test_logits_that_are_all_garbage_harm_no_other_request(tiny, oracle, garbage):
     llm = start(tiny, logits_processors=[Custom])
     bad = using(lambda _, logits: logits.fill_(garbage), temperature=1, top_p=0.5, min_tokens=1)
-    oracle.check(llm.generate(PROMPTS, [bad, greedy(), greedy()])[1:], greedy())
+    failed, *others = llm.generate(PROMPTS, [bad, greedy(), greedy()])
+    assert (failed.outputs[0].finish_reason, failed.outputs[0].token_ids) == ("error", [])
+    assert "no token can be sampled" in failed.outputs[0].stop_reason
+    oracle.check(others, greedy())
 
 
 def test_a_processor_can_refuse_a_request_before_it_runs(tiny):

@@ -30,6 +30,28 @@ def test_tokenization_can_be_adjusted(llm):
     assert BOS not in output.prompt_token_ids
 
 
+@pytest.mark.parametrize(("count", "kept"), [(2, 2), (-1, 511)])
+def test_truncation_keeps_the_end_of_text_and_of_token_ids(llm, count, kept):
+    text = " cat" * 9000 + " dog"
+    token_ids = llm.get_tokenizer().encode(text)
+    options = {"truncate_prompt_tokens": count}
+    for output in llm.generate([text, token_ids], greedy(1), tokenization_kwargs=options):
+        assert output.prompt_token_ids == token_ids[-kept:]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("the", {"padding": True}, "no option 'padding'"),
+        (b"the", {}, "not bytes"),
+        ({"role": "user", "content": "the"}, {}, r"chat\(\)"),
+    ],
+)
+def test_a_prompt_that_would_be_misread_is_refused(llm, prompt, options, message):
+    with pytest.raises(FerruleError, match=message):
+        llm.generate(prompt, tokenization_kwargs=options)
+
+
 def test_priorities_order_the_answers(tiny):
     llm = start(tiny, scheduling_policy="priority", max_num_seqs=1)
     deltas = llm.stream(["last", "first", "second"], greedy(1), priority=[2, -1, 0])

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ferrule.errors import FerruleError as FerruleError
-    from ferrule.frontend.outputs import CompletionOutput as CompletionOutput
-    from ferrule.frontend.outputs import Logprob as Logprob
-    from ferrule.frontend.outputs import RequestOutput as RequestOutput
-    from ferrule.frontend.prompts import TextPrompt as TextPrompt
-    from ferrule.frontend.prompts import TokensPrompt as TokensPrompt
+    from ferrule.inputs import TextPrompt as TextPrompt
+    from ferrule.inputs import TokensPrompt as TokensPrompt
     from ferrule.llm import LLM as LLM
+    from ferrule.logprobs import Logprob as Logprob
+    from ferrule.outputs import CompletionOutput as CompletionOutput
+    from ferrule.outputs import RequestOutput as RequestOutput
     from ferrule.processors import AdapterLogitsProcessor as AdapterLogitsProcessor
     from ferrule.sampling_params import SamplingParams as SamplingParams
 
@@ -24,14 +24,14 @@ os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 # Names load on first use, so that `import ferrule` and a plugin's probe import no torch.
 _HOMES = {
     "AdapterLogitsProcessor": "processors",
-    "CompletionOutput": "frontend.outputs",
+    "CompletionOutput": "outputs",
     "FerruleError": "errors",
     "LLM": "llm",
-    "Logprob": "frontend.outputs",
-    "RequestOutput": "frontend.outputs",
+    "Logprob": "logprobs",
+    "RequestOutput": "outputs",
     "SamplingParams": "sampling_params",
-    "TextPrompt": "frontend.prompts",
-    "TokensPrompt": "frontend.prompts",
+    "TextPrompt": "inputs",
+    "TokensPrompt": "inputs",
 }
 __all__ = list(_HOMES)
 

@@ -1,5 +1,6 @@
 """Holds a record's fields to their annotations, so that each limit is declared once."""
 
+import difflib
 import functools
 import reprlib
 from collections.abc import Mapping
@@ -34,8 +35,28 @@ def read_record(cls: type[Record], given: Mapping[str, Any]) -> Record:
     return record
 
 
+def known_only(
+    cls: type, given: Mapping[str, Any], absent: Mapping[str, tuple[object, ...]]
+) -> dict[str, Any]:
+    """The entries that are fields of a record. Of the others, only those that leave one of vLLM's
+    `absent` features off are let pass."""
+    fields: tuple[str, ...] = cls.__struct_fields__  # type: ignore[attr-defined]
+    for name in given.keys() - fields:
+        if name not in absent:
+            close = difflib.get_close_matches(name, fields, 1, 0.75)
+            remedy = f"did you mean {close[0]!r}?" if close else "leave it out"
+            raise FerruleError(f"ferrule has no option {name!r}: {remedy}")
+        refuse_unless_off(name, given[name], absent[name])
+    return {name: value for name, value in given.items() if name in fields}
+
+
+def refuse_unless_off(name: str, value: object, off: tuple[object, ...]) -> None:
+    if value not in off:
+        raise FerruleError(f"ferrule does not support {name}={reprlib.repr(value)}: leave it out")
+
+
 def checked(name: str, value: object, annotation: Any) -> Any:
-    """Numbers and arrays from numpy or torch count as Python's own."""
+    """Numbers and arrays from numpy or torch count as Python's own, and 1e9 as an integer."""
     try:
         return msgspec.convert(value, annotation)
     except msgspec.ValidationError:
@@ -53,6 +74,8 @@ def _plain(value: Any) -> object:
         return [_plain(item) for item in value]
     if isinstance(value, dict):
         return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
     return value.tolist() if hasattr(value, "tolist") else value
 
 

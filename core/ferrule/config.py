@@ -1,6 +1,5 @@
 """The engine's settings, declared once for Python and for the command line."""
 
-import difflib
 import logging
 import os
 from typing import Annotated, Any, Literal, Self
@@ -8,8 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import Meta
 
-from ferrule.checks import Count, Positive, check_fields
-from ferrule.errors import FerruleError
+from ferrule.checks import Count, Positive, check_fields, known_only
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +26,7 @@ IGNORED = frozenset(
         "disable_custom_all_reduce",
         "disable_log_stats",
         "enable_chunked_prefill",
+        "limit_mm_per_prompt",
         "max_seq_len_to_capture",
         "prefix_caching_hash_algo",
         "swap_space",
@@ -39,7 +38,7 @@ IGNORED = frozenset(
 ABSENT: dict[str, tuple[object, ...]] = {
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
-    "distributed_executor_backend": (None, "uni"),
+    "distributed_executor_backend": (None, "uni", "mp"),
     "enable_expert_parallel": (False,),
     "enable_lora": (False,),
     "enable_sleep_mode": (False,),
@@ -111,19 +110,14 @@ class EngineConfig(msgspec.Struct, kw_only=True):
     @classmethod
     def from_options(cls, **options: Any) -> Self:
         """Takes what a vLLM program passes to `LLM`. None stands for an option's default."""
-        known = {}
-        for name, value in options.items():
-            if name in cls.__struct_fields__:
-                if value is not None or name == "model":
-                    known[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
-            elif name in IGNORED:
-                logger.warning("%s only tunes vLLM's insides, and has no effect here.", name)
-            elif name not in ABSENT:
-                close = difflib.get_close_matches(name, cls.__struct_fields__, 1, 0.75)
-                remedy = f"did you mean {close[0]!r}?" if close else "leave it out"
-                raise FerruleError(f"ferrule has no option {name!r}: {remedy}")
-            elif value not in ABSENT[name]:
-                raise FerruleError(f"ferrule does not support {name}={value!r}: leave it out")
+        for name in sorted(IGNORED.intersection(options)):
+            logger.warning("%s only tunes vLLM's insides, and has no effect here.", name)
+        kept = {name: value for name, value in options.items() if name not in IGNORED}
+        known = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in known_only(cls, kept, ABSENT).items()
+            if value is not None or name == "model"
+        }
         if "dtype" in known:
             known["dtype"] = str(known["dtype"]).removeprefix("torch.")
         if known.get("max_model_len") in (-1, "auto"):

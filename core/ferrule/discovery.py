@@ -95,12 +95,15 @@ class Plugins:
             faults = [f"Plugin {p.name!r} {p.fault}." for p in self.found if p.fault]
             for line in faults + self.missing():
                 logger.warning(line)
+        if not (hook := self._only(winner.module, "ferrule_platform")).get_hookimpls():
+            raise FerruleError(f"plugin {winner.name!r} has no ferrule_platform with @hookimpl")
         try:
-            platform: Platform = self._only(winner.module, "ferrule_platform")(rank=rank)[0]
+            platform: Platform = hook(rank=rank)[0]
+            platform.kernels = tuple(platform.kernels)
         except Exception as error:
             raise FerruleError(
                 f"platform {winner.name!r} found a device but cannot use it: {describe(error)}. "
-                "To run on the CPU instead, pass --platform reference"
+                "To run a model on the CPU instead, pass --platform reference"
             ) from error
         for kernels in self._manager.hook.ferrule_kernels(platform=platform):
             platform.kernels = (*kernels, *platform.kernels)

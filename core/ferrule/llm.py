@@ -6,13 +6,15 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from ferrule.checks import refuse_unless_off
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
 from ferrule.frontend.chat import Message, render_chat
 from ferrule.frontend.generation import Generation
-from ferrule.frontend.outputs import RequestOutput
 from ferrule.frontend.pipeline import Pipeline
-from ferrule.frontend.prompts import PromptType, TokensPrompt, as_batch
+from ferrule.frontend.prompts import Tokenization, as_batch
+from ferrule.inputs import PromptType, TokensPrompt
+from ferrule.outputs import RequestOutput
 from ferrule.progress import Progress
 from ferrule.protocol import Limits
 from ferrule.sampling_params import SamplingParams
@@ -44,8 +46,7 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in the same order."""
-        if lora_request is not None:
-            raise FerruleError("ferrule does not support lora_request: leave it out")
+        refuse_unless_off("lora_request", lora_request, (None,))
         generations = self._check(prompts, sampling_params, priority, tokenization_kwargs)
         news = self._pipeline.run(generations)
         finished = (generation for generation in news if generation.finished)
@@ -81,8 +82,10 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
+        refuse_unless_off("mm_processor_kwargs", mm_processor_kwargs, (None, {}))
         if chat_template_content_format not in ("auto", "string"):
             raise FerruleError("chat_template_content_format can only be 'auto' or 'string'")
         options = {
@@ -95,7 +98,13 @@ class LLM:
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
         conversations: Any = messages if several else [messages]
         prompts = [self.render(each, tokenization_kwargs, **options) for each in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+        return self.generate(
+            prompts,
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            tokenization_kwargs=tokenization_kwargs,
+        )
 
     def render(
         self,
@@ -107,10 +116,8 @@ class LLM:
         options = {"add_generation_prompt": True, **template_options}
         text = render_chat(self._pipeline.tokenizer, messages, **options)
         tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}
-        return {
-            "prompt": text,
-            "prompt_token_ids": self._pipeline.prompts.encode(text, tokenization),
-        }
+        token_ids = self._pipeline.prompts.encode(text, Tokenization.from_kwargs(tokenization))
+        return {"prompt": text, "prompt_token_ids": token_ids}
 
     @property
     def limits(self) -> Limits:
@@ -143,7 +150,7 @@ class LLM:
             batch,
             _one_each("sampling_params", default if params is None else params, len(batch)),
             _one_each("priority", 0 if priority is None else priority, len(batch)),
-            tokenization or {},
+            Tokenization.from_kwargs(tokenization),
         )
 
     def _deltas(self, generations: list[Generation]) -> Iterator[RequestOutput]:

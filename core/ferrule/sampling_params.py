@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta
 
-from ferrule.checks import Count, Positive, check_fields
+from ferrule.checks import Count, Positive, check_fields, known_only
 from ferrule.errors import FerruleError
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -15,7 +15,25 @@ _Text = Annotated[str, Meta(min_length=1, max_length=4096)]
 _Texts = Annotated[list[_Text], Meta(max_length=4096)]
 
 
-class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
+# vLLM's parameters that ferrule lacks, each with the values that leave it off.
+_ABSENT: dict[str, tuple[object, ...]] = {
+    "best_of": (None, 1),
+    "flat_logprobs": (False,),
+    "guided_decoding": (None,),
+    "logits_processors": (None, []),
+    "structured_outputs": (None,),
+    "truncate_prompt_tokens": (None,),
+}
+
+
+class _ExplainsUnknownNames(msgspec.StructMeta):
+    def __call__(cls, **given: Any) -> Any:  # noqa: N805
+        return super().__call__(**known_only(cls, given, _ABSENT))
+
+
+class SamplingParams(
+    msgspec.Struct, metaclass=_ExplainsUnknownNames, kw_only=True, omit_defaults=True
+):
     """vLLM's sampling parameters, with their meanings. docs/sampling.md describes each."""
 
     n: Annotated[int, Meta(ge=1, le=16384)] = 1
@@ -48,7 +66,11 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     include_stop_str_in_output: bool = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.logit_bias, dict):  # JSON has only strings for keys
+            self.logit_bias = {_token_id(key): bias for key, bias in self.logit_bias.items()}
         check_fields(self)
+        if self.seed == -1:
+            self.seed = None
         if isinstance(self.stop, str):
             self.stop = [self.stop]
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -65,5 +87,14 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     def greedy(self) -> bool:
         return self.temperature < 1e-5
 
+    @classmethod
+    def from_optional(cls, **given: Any) -> Self:
+        """None stands for the default, except as `max_tokens`."""
+        return cls(**{k: v for k, v in given.items() if v is not None or k == "max_tokens"})
+
     def clone(self) -> Self:
         return copy.deepcopy(self)
+
+
+def _token_id(key: Any) -> Any:
+    return int(key) if isinstance(key, str) and key.isdecimal() else key

@@ -73,12 +73,13 @@ def test_the_ends_of_the_random_range_give_allowed_tokens(uniform):
 
 
 @pytest.mark.parametrize("poison", [torch.nan, -torch.inf, torch.inf])
-def test_garbage_logits_still_give_token_ids(poison):
+def test_garbage_logits_give_no_token(poison):
     logits = rig.random(ROWS, VOCAB)
     logits[::2], logits[1::2, 5] = poison, poison
     for sampler in samplers():
         tokens = sampler(logits, sampling(num_logprobs=2)).token_ids
-        assert ((tokens >= 0) & (tokens < VOCAB)).all()
+        assert (tokens[::2] == -1).all()
+        assert ((tokens >= -1) & (tokens < VOCAB)).all()
 
 
 @pytest.mark.parametrize("mode", ["raw_logprobs", "raw_logits"])

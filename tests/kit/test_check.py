@@ -71,7 +71,7 @@ def test_a_planted_fault_is_caught(fault, part, complaint):
 @pytest.mark.parametrize(
     ("fault", "blamed"),
     [
-        ("a graph's lengths are stale", {"model", "graphs"}),
+        ("a graph's lengths are stale", {"graphs"}),
         ("no capture succeeds", {"graphs"}),
         ("RoPE pairs neighbours", {"model"}),
     ],

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -50,7 +51,8 @@ class Platform:
             free, total = self.module.mem_get_info(self.device)
             return free, total
         host = psutil.virtual_memory()
-        return host.available, host.total
+        total = min(host.total, _container_bytes() or host.total)
+        return min(host.available, total - psutil.Process().memory_info().rss), total
 
     def release_memory(self) -> None:
         """Gives back what the allocator holds but no tensor uses."""
@@ -66,4 +68,12 @@ class Platform:
 
         At start-up the core passes a step of each size that has graphs through it.
         """
+        return None
+
+
+def _container_bytes() -> int | None:
+    """The limit of this process's control group, if it has one."""
+    try:
+        return int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):
         return None

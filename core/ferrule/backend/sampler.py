@@ -28,7 +28,7 @@ class TopLogprobs(NamedTuple):
 
 class Sampled(NamedTuple):
     token_ids: Tensor
-    """int32 [rows]. Within the vocabulary even if a row's logits are NaN or all forbidden."""
+    """int32 [rows]. -1 where a row has no finite largest logit, which fails its request."""
     logprobs: TopLogprobs | None
 
 
@@ -40,13 +40,14 @@ class Sampler(Kernel[SamplerSpec]):
         scores = logits.float()
         if sampling.adjustments:
             scores = self.adjust(scores, sampling.adjustments)
-        token_ids = scores.argmax(dim=-1).int()
+        token_ids, usable = scores.argmax(dim=-1).int(), scores.amax(dim=-1).isfinite()
         if not sampling.all_greedy:
             greedy = sampling.temperature == 0
             scores = scores / sampling.temperature.masked_fill(greedy, 1)[:, None]
             if sampling.filters:
                 scores = self.filter(scores, sampling.filters)
             token_ids = torch.where(greedy, token_ids, self.draw(scores, sampling.uniform).int())
+        token_ids = token_ids.masked_fill(~usable, -1)
         if sampling.num_logprobs is None:
             return Sampled(token_ids, None)
         if self.spec.logprobs_mode.startswith("raw"):
@@ -84,7 +85,7 @@ class Sampler(Kernel[SamplerSpec]):
         scores = scores.float()
         if self.spec.logprobs_mode.endswith("logprobs"):
             scores = scores.log_softmax(dim=-1)
-        ids = torch.cat([token_ids.long()[:, None], scores.topk(count).indices], dim=1)
+        ids = torch.cat([token_ids.long().clamp(min=0)[:, None], scores.topk(count).indices], dim=1)
         values = scores.gather(1, ids)
         ranks = (scores > values[:, :1]).sum(dim=-1) + 1
         return TopLogprobs(ids.int(), values, ranks.int())

@@ -10,6 +10,12 @@ from ferrule.config import EngineConfig
 from ferrule.engine.scheduler import Scheduler
 from ferrule.protocol import EngineOutput, Finish, Ints, Limits, Request, StepPlan, StepResult
 
+_NO_TOKEN = Finish(
+    "error",
+    "no token can be sampled: the logits are NaN, infinite or all forbidden. Check the weights and "
+    "any logits processor, and in float16 try another dtype",
+)
+
 
 class Future(Protocol):
     def wait(self) -> StepResult: ...
@@ -74,6 +80,8 @@ class Engine:
     def _land(self, flight: _Flight) -> EngineOutput:
         result, running = flight.future.wait(), self.scheduler.running
         finished = {id_: Finish("error", message) for id_, message in result.errors.items()}
+        for request_id in flight.request_ids[result.token_ids[flight.indices] < 0].tolist():
+            finished.setdefault(request_id, _NO_TOKEN)
         for request_id in finished:
             self.scheduler.remove(request_id)
 

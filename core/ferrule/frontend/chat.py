@@ -22,6 +22,8 @@ def render_chat(tokenizer: Tokenizer | None, messages: Sequence[Message], **opti
             "this model has no chat template: use its instruction-tuned version, pass "
             "chat_template, or give plain text to generate()"
         )
+    if isinstance(template := options.get("chat_template"), str) and "{" not in template:
+        raise FerruleError(f"chat_template is the template's text, not a name such as {template!r}")
     if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
         raise FerruleError("a conversation is a list of one or more messages")
     try:

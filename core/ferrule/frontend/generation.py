@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from ferrule.frontend.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs
 from ferrule.frontend.prompts import Prompt
 from ferrule.frontend.stops import StopStrings
+from ferrule.logprobs import Logprob, TokenLogprobs
+from ferrule.outputs import CompletionOutput, RequestOutput
 from ferrule.protocol import Finish, Logprobs, Request
 from ferrule.tokens.detokenizer import Detokenizer, Vocabulary
 

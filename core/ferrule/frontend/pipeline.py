@@ -2,8 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Generator, Iterator, Sequence
 
 from ferrule.config import EngineConfig
 from ferrule.discovery import Plugins
@@ -13,9 +12,9 @@ from ferrule.executor.local import LocalExecutor
 from ferrule.frontend import requests
 from ferrule.frontend.dispatch import Dispatcher, Inbox
 from ferrule.frontend.generation import Generation
-from ferrule.frontend.outputs import RequestOutput
-from ferrule.frontend.prompts import PromptReader
+from ferrule.frontend.prompts import PromptReader, Tokenization
 from ferrule.models.checkpoint import Checkpoint
+from ferrule.outputs import RequestOutput
 from ferrule.processors import resolve_processors
 from ferrule.protocol import Finish
 from ferrule.sampling_params import SamplingParams
@@ -57,7 +56,7 @@ class Pipeline:
         prompts: Sequence[object],
         params: Sequence[SamplingParams],
         priorities: Sequence[int],
-        tokenization: Mapping[str, Any],
+        tokenization: Tokenization,
     ) -> list[Generation]:
         """Checks every request before any runs, so that a bad one leaves nothing half begun."""
         generations = []

@@ -2,12 +2,14 @@
 
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Annotated, Any, NamedTuple, Self
 
+import msgspec
 import numpy as np
 
-from ferrule.checks import checked
+from ferrule.checks import Positive, checked, known_only, read_record
 from ferrule.errors import FerruleError, describe
+from ferrule.inputs import TokensPrompt
 from ferrule.protocol import Ints, Limits
 from ferrule.tokens.tokenizer import Tokenizer
 
@@ -15,18 +17,17 @@ from ferrule.tokens.tokenizer import Tokenizer
 MAX_CHARACTERS_A_TOKEN = 32
 
 
-class TextPrompt(TypedDict):
-    prompt: str
-    cache_salt: NotRequired[str]
+class Tokenization(msgspec.Struct):
+    """What `tokenization_kwargs` may hold."""
 
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1)] | None = None
+    truncation: bool = False
+    max_length: Positive | None = None
 
-class TokensPrompt(TypedDict):
-    prompt_token_ids: list[int]
-    prompt: NotRequired[str]
-    cache_salt: NotRequired[str]
-
-
-PromptType = str | list[int] | TextPrompt | TokensPrompt
+    @classmethod
+    def from_kwargs(cls, given: Mapping[str, Any] | None) -> Self:
+        return read_record(cls, known_only(cls, given or {}, {}))
 
 
 class Prompt(NamedTuple):
@@ -48,37 +49,44 @@ class PromptReader:
     def __init__(self, tokenizer: Tokenizer | None, limits: Limits) -> None:
         self._tokenizer, self._limits = tokenizer, limits
 
-    def read(self, prompt: object, tokenization: Mapping[str, Any]) -> Prompt:
-        if not isinstance(prompt, Mapping):
-            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        given = {key: value for key, value in prompt.items() if value is not None}
-        if unknown := given.keys() - TokensPrompt.__annotations__.keys():
-            raise FerruleError(f"a prompt cannot have {unknown.pop()!r}: leave it out")
+    def read(self, prompt: object, options: Tokenization) -> Prompt:
+        given = _as_dictionary(prompt)
         text = checked("prompt", given.get("prompt"), str | None)
         salt = checked("cache_salt", given.get("cache_salt"), str | None)
         if "prompt_token_ids" in given:
             token_ids = given["prompt_token_ids"]
         elif text is not None:
-            token_ids = self.encode(text, tokenization)
+            token_ids = self.encode(text, options)
         else:
             raise FerruleError("a prompt needs text or prompt_token_ids")
-        return Prompt(text, *self._checked(token_ids), salt)
+        return Prompt(text, *self._checked(token_ids, self._kept(options)), salt)
 
-    def encode(self, text: str, options: Mapping[str, Any]) -> list[int]:
+    def _kept(self, options: Tokenization) -> slice | None:
+        """The tokens that truncation leaves, if it is on."""
+        count = options.truncate_prompt_tokens or (
+            options.truncation and (options.max_length or -1)
+        )
+        if not count:
+            return None
+        return slice(-(self._limits.max_model_len - 1 if count == -1 else count), None)
+
+    def encode(self, text: str, options: Tokenization) -> list[int]:
         if self._tokenizer is None:
             raise FerruleError("with skip_tokenizer_init there is no tokenizer: give token ids")
-        too_long = len(text) > MAX_CHARACTERS_A_TOKEN * max(self._limits.max_model_len, 1024)
-        if too_long and not options.get("truncation"):
+        most = MAX_CHARACTERS_A_TOKEN * max(self._limits.max_model_len, 1024)
+        if len(text) > most and self._kept(options) is None:
             raise self._too_long(f"{len(text)} characters")
         try:
             text.encode()
-            token_ids: list[int] = self._tokenizer.encode(text, **{"verbose": False, **options})
-        except (TypeError, ValueError) as error:
+        except ValueError as error:
             raise FerruleError(f"the prompt cannot be tokenised: {describe(error)}") from None
-        return token_ids
+        return self._tokenizer.encode(
+            text[-most:], add_special_tokens=options.add_special_tokens, verbose=False
+        )
 
-    def _checked(self, given: Any) -> tuple[Ints, list[int]]:
+    def _checked(self, given: Any, kept: slice | None) -> tuple[Ints, list[int]]:
         try:
+            given = given if kept is None else given[kept]
             if len(given) >= self._limits.max_model_len:
                 raise self._too_long(f"{len(given)} tokens")
             listed = given.tolist() if hasattr(given, "tolist") else list(given)
@@ -97,6 +105,19 @@ class PromptReader:
             f"the prompt has {size}, which leaves no room for an answer within max_model_len="
             f"{self._limits.max_model_len}: shorten it, or raise max_model_len"
         )
+
+
+def _as_dictionary(prompt: object) -> dict[str, Any]:
+    if isinstance(prompt, bytes):
+        raise FerruleError("a prompt is text or a list of token ids, not bytes: decode it")
+    if not isinstance(prompt, Mapping):
+        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    if "role" in prompt:
+        raise FerruleError("this is a message of a conversation: give it to chat()")
+    given = {key: value for key, value in prompt.items() if value is not None}
+    if unknown := given.keys() - TokensPrompt.__annotations__.keys():
+        raise FerruleError(f"a prompt cannot have {unknown.pop()!r}: leave it out")
+    return given
 
 
 def check_token_ids(what: str, token_ids: Sequence[int], vocab_size: int) -> None:

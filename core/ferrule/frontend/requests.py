@@ -49,7 +49,9 @@ def eos_token_ids(tokenizer: Tokenizer | None, *settings: Mapping[str, Any]) -> 
     """Any token that the tokenizer or one of the checkpoint's configs calls the end."""
     found = {tokenizer.eos_token_id} - {None} if tokenizer is not None else set()
     for source in settings:
-        ids = checked("eos_token_id", source.get("eos_token_id"), int | list[int] | None)
+        ids = checked(
+            "the checkpoint's eos_token_id", source.get("eos_token_id"), int | list[int] | None
+        )
         found.update([ids] if isinstance(ids, int) else ids or ())
     return found
 
@@ -68,6 +70,7 @@ class RequestMaker:
         self._eos = frozenset(id_ for id_ in eos_token_ids if 0 <= id_ < limits.vocab_size)
         self._ids = itertools.count()
         self._random = random.Random(config.seed)
+        self._last_words: tuple[list[str], tuple[tuple[int, ...], ...]] = [], ()
 
     def make(self, prompt: Prompt, given: SamplingParams, priority: int) -> list[Request]:
         """One request for each of the `n` samples."""
@@ -120,13 +123,18 @@ class RequestMaker:
         return params
 
     def _bad_words(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
-        """Each as it is spelled at the start of a text, and after a space."""
         if not params.bad_words or self._tokenizer is None:
             return ()
-        if not all(word.strip() for word in params.bad_words):
+        if params.bad_words != self._last_words[0]:  # a batch usually shares one list
+            self._last_words = params.bad_words, self._spell(self._tokenizer, params.bad_words)
+        return self._last_words[1]
+
+    def _spell(self, tokenizer: Tokenizer, bad_words: list[str]) -> tuple[tuple[int, ...], ...]:
+        """Each as it is spelled at the start of a text, and after a space."""
+        if not all(word.strip() for word in bad_words):
             raise FerruleError("bad_words has a word that is only white space: remove it")
-        spellings = [space + word.lstrip() for word in params.bad_words for space in ("", " ")]
-        words = self._tokenizer(spellings, add_special_tokens=False)["input_ids"]
+        spellings = [space + word.lstrip() for word in bad_words for space in ("", " ")]
+        words = tokenizer(spellings, add_special_tokens=False)["input_ids"]
         vocab_size = self._limits.vocab_size
         return tuple({tuple(word) for word in words if word and max(word) < vocab_size})
 

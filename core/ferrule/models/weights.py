@@ -141,4 +141,5 @@ def _open(path: Path) -> Any:
     try:
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
-        raise FerruleError(f"{path} is damaged ({describe(error)}): fetch it again") from None
+        remedy = "fetch it again (in a git clone, with `git lfs pull`)"
+        raise FerruleError(f"{path} is damaged ({describe(error)}): {remedy}") from None

@@ -16,7 +16,7 @@ from ferrule.testing.trial import Trial, label
 # heads, KV heads, head size, q/k norm, window, and the longest prompt
 _CASES = (
     (4, 2, 128, True, None, 150),
-    (2, 1, 128, False, None, 1050),
+    (2, 1, 128, False, None, 2200),
     (7, 1, 64, False, None, 150),
     (2, 2, 64, False, 70, 200),
     (2, 1, 128, True, 128, 200),

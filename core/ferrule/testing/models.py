@@ -66,10 +66,10 @@ def _compare(trial: Trial, folder: str, name: str, prompts: list[list[int]]) -> 
     report, platform, answers = trial.report, trial.platform, None
     result = report.result("model", name)
     with report.case(result, "a mixed batch"):
-        worker = _worker(folder, platform)
+        worker = _worker(folder, platform, enforce_eager=True)
         chosen, dtype = {c.kernel for c in worker.chooser.choices}, worker.model.spec.head.dtype
         result.note = ", ".join(kernel.__name__ for kernel in platform.kernels if kernel in chosen)
-        found, num_graphs = _generate(worker, prompts)
+        found, _ = _generate(worker, prompts)
         expected, plain = (_score(folder, each, prompts, found) for each in (torch.float32, dtype))
         answers, allowed = found, tolerance(plain, expected, dtype)
         result.measure(error(torch.cat([answer.logprobs for answer in answers]), expected), allowed)
@@ -81,9 +81,9 @@ def _compare(trial: Trial, folder: str, name: str, prompts: list[list[int]]) -> 
         result.note = result.note or f"not with {name}: {', '.join(stuck)} cannot be captured"
         return
     with report.case(result, f"{name}, against eager"):
+        replayed, num_graphs = _generate(_worker(folder, platform), prompts)
         require(num_graphs, "no step was captured")
-        eager, _ = _generate(_worker(folder, platform, enforce_eager=True), prompts)
-        for ours, theirs in zip(answers, eager, strict=True):
+        for ours, theirs in zip(replayed, answers, strict=True):
             # A near tie may part the two, and then what follows cannot be compared.
             end = 1 + int((ours.token_ids[:, 0] == theirs.token_ids[:, 0]).cumprod(0).sum())
             result.measure(error(ours.logprobs[:end], theirs.logprobs[:end]), allowed)
@@ -118,6 +118,8 @@ def _generate(worker: Worker, prompts: list[list[int]]) -> tuple[list[_Answer], 
     rows: list[list[tuple[Tensor, Tensor]]] = [[] for _ in prompts]
     while engine.busy:
         output = engine.step()
+        for finish in output.finished.values():
+            require(finish.reason != "error", str(finish.detail))
         if top := output.logprobs:
             for i, ids, values in zip(output.request_ids, top.token_ids, top.values, strict=True):
                 rows[i].append((torch.tensor(ids).long(), torch.tensor(values)))

@@ -2,10 +2,16 @@
 
 import contextlib
 import logging
+import os
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
+import torch
+
+import ferrule
 from ferrule.errors import FerruleError, describe
 
 logger = logging.getLogger(__name__)
@@ -63,5 +69,15 @@ class Report:
         except Exception as error:
             logger.debug("%s failed on %s", result.kernel, description, exc_info=True)
             if result.status != "failed":
-                result.status, result.note = "failed", f"{description}: {describe(error)}"
+                result.status, result.note = "failed", f"{description}: {_located(error)}"
             self.failure = self.failure or f"{result.operation} ({result.kernel}), {result.note}"
+
+
+def _located(error: Exception) -> str:
+    """With the innermost line of the plugin's own code, if the error came through any."""
+    ours = tuple(str(Path(module.__file__ or "").parent) + os.sep for module in (ferrule, torch))
+    lines = [
+        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)
+    ]
+    lines = [line for line in lines if line.filename != contextlib.__file__]
+    return describe(error) + (f" ({lines[-1].filename}:{lines[-1].lineno})" if lines else "")

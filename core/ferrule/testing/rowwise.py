@@ -28,6 +28,7 @@ _LINEARS = (
     (200, 37, "residual"),
 )
 _ROWS = (1, 3, 16, 67, 260)
+_LARGE_STEP = 2100
 _VOCAB_SIZE = 300
 
 
@@ -42,7 +43,7 @@ def embedding(trial: Trial) -> None:
 def norm(trial: Trial) -> None:
     for dtype, width in itertools.product(trial.platform.dtypes, _WIDTHS):
         spec = NormSpec(dtype=dtype, width=width, eps=1e-5)
-        _compare(trial, "norm", Norm, spec, _unnormed(width, dtype))
+        _compare(trial, "norm", Norm, spec, _unnormed(max(_ROWS), width, dtype))
 
 
 def linear(trial: Trial) -> None:
@@ -51,14 +52,15 @@ def linear(trial: Trial) -> None:
         if "norm" in features:
             features["norm"] = NormSpec(dtype=dtype, width=inputs, eps=1e-5)
         spec = LinearSpec(dtype=dtype, in_features=inputs, out_features=outputs, **features)
-        x = _unnormed(inputs, dtype) if spec.norm else random(max(_ROWS), inputs, dtype=dtype)
+        rows = _LARGE_STEP if (inputs, dtype) == (512, trial.platform.dtypes[0]) else max(_ROWS)
+        x = _unnormed(rows, inputs, dtype) if spec.norm else random(rows, inputs, dtype=dtype)
         residual = [random(len(x), outputs, dtype=dtype)] * spec.residual
         _compare(trial, "linear", Linear, spec, x, *residual)
 
 
-def _unnormed(width: int, dtype: torch.dtype) -> Tensor:
+def _unnormed(rows: int, width: int, dtype: torch.dtype) -> Tensor:
     """In some rows eps matters, and in others the squares overflow float16."""
-    scales = torch.tensor([3, 3e-3, 300])[torch.arange(max(_ROWS)) % 3]
+    scales = torch.tensor([3, 3e-3, 300])[torch.arange(rows) % 3]
     return (torch.randn(len(scales), width) * scales[:, None]).to(dtype)
 
 
@@ -68,7 +70,7 @@ def _compare(trial: Trial, operation: str, interface: Any, spec: Spec, *inputs: 
     for taker, result in trial.takers(operation, interface, spec):
         with trial.report.case(result, label(spec)):
             kernel = trial.load(taker, spec, weights)
-            for rows in _ROWS:
+            for rows in sorted({*_ROWS, len(inputs[0])}):
                 with trial.report.case(result, f"{label(spec)} rows={rows}"):
                     given = [trial.upload(x[:rows]) for x in inputs]
                     found = kernel(*given)

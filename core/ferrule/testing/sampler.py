@@ -70,7 +70,8 @@ def _compare(trial: Trial, result: Result, kernel: Sampler) -> None:
         garbage = logits.clone()
         garbage[0::3], garbage[1::3], garbage[2::3, 5] = torch.nan, -torch.inf, torch.inf
         tokens = kernel(trial.upload(garbage), _take(trial, everything)).token_ids.cpu()
-        require(((tokens >= 0) & (tokens < spec.vocab_size)).all(), "a token is out of range")
+        require((tokens[0::3] == -1).all() and (tokens[1::3] == -1).all(), "a token is not -1")
+        require(((tokens >= -1) & (tokens < spec.vocab_size)).all(), "a token is out of range")
     if trial.wants_time(result):
         given = trial.upload(logits), _take(trial, variants["filters"])
         pair = kernel, Sampler(spec, trial.platform)

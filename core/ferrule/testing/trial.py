@@ -34,8 +34,8 @@ class Trial:
                     if result.status == "unchecked":
                         result.note = ""
                     yield kernel, result
-                elif result.status == "unchecked" and not result.note:
-                    result.note = f"took no case: {reason}"
+                elif result.status == "unchecked" and reason not in result.note:
+                    result.note += f"; {reason}" if result.note else f"took no case: {reason}"
         if not taken:
             yield interface, self.report.result(operation, interface)
 

@@ -71,7 +71,8 @@ def apply(editors: dict[int, Editor], logits: Tensor, errors: dict[int, str]) ->
 
 
 def _with_prompt(edit: Callable[..., Tensor], request: Request) -> Edit:
-    if len(inspect.signature(edit).parameters) != 3:
+    parameters = inspect.signature(edit).parameters.values()
+    if sum(parameter.default is parameter.empty for parameter in parameters) != 3:
         return edit
     prompt = request.prompt.tolist()
     return lambda output_ids, logits: edit(prompt, output_ids, logits)

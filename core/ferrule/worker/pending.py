@@ -36,7 +36,7 @@ class Pending:
             self._done.synchronize()
             token_ids = self._token_ids.numpy()
             for index, editor in self._editors.items():
-                editor.output_ids.append(int(token_ids[index]))
+                editor.output_ids.append(max(int(token_ids[index]), 0))
             logprobs = _on_host(self._logprobs) if self._logprobs else None
             prompts = {span.request.id: (span.first, _on_host(t)) for span, t in self._prompts}
             self._result = StepResult(token_ids, logprobs, prompts, self._errors)

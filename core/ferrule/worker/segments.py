@@ -34,6 +34,7 @@ class Segments:
 
     def sample(self, frame: Frame, logits: Tensor, raw: Tensor | None = None) -> Sampled:
         sampled = self.sampler(logits, frame.step.sampling, raw)
-        self.staging.keep(frame, sampled.token_ids)
-        self.state.count(frame.step.sampling, sampled.token_ids)
+        token_ids = sampled.token_ids.clamp(min=0)  # a failed request may run one step more
+        self.staging.keep(frame, token_ids)
+        self.state.count(frame.step.sampling, token_ids)
         return sampled

@@ -52,7 +52,12 @@ class Worker:
     def start(self, processors: Sequence[type[AdapterLogitsProcessor]]) -> tuple[Runner, Limits]:
         try:
             return self._start(processors)
-        except torch.OutOfMemoryError as error:
+        except (MemoryError, RuntimeError) as error:
+            # The CPU's allocator has no error of its own.
+            if not isinstance(
+                error, MemoryError | torch.OutOfMemoryError
+            ) and "allocate memory" not in str(error):
+                raise
             raise FerruleError(
                 "the device ran out of memory while starting: free some, or lower "
                 f"gpu_memory_utilization or kv_cache_memory_bytes ({describe(error)})"

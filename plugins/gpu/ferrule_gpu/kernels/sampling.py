@@ -99,7 +99,7 @@ def summarise(
     tl.store(out, peaks, mask=live)
     tl.store(out + chunks_in(V), tl.sum(mass(x, peaks[:, None], temperature), 1), mask=live)
     if TokenIds is not None:
-        above = x > load_logits(Logits, tl.load(TokenIds + row), V)
+        above = x > load_logits(Logits, tl.maximum(tl.load(TokenIds + row), 0), V)
         tl.store(out + 2 * chunks_in(V), tl.sum(above.to(tl.float32), 1), mask=live)
 
 
@@ -209,7 +209,8 @@ def draw(Logits, Summaries, Temperature, Uniform, Cutoffs, Out, V: tl.constexpr,
         offset = tl.argmax(x, 0)
     else:
         offset, _ = locate(mass(x, tl.max(x), temperature), fraction)
-    tl.store(Out + row, tl.minimum(chunk * CHUNK + offset, V - 1))
+    usable = tl.abs(tl.max(peaks)) < INF
+    tl.store(Out + row, tl.where(usable, tl.minimum(chunk * CHUNK + offset, V - 1), -1))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -237,7 +238,7 @@ def report(
         tl.load(TokenIds + row),
     )
     tl.store(Ids, token)
-    tl.store(Values, load_logits(Logits, token, V) - shift)
+    tl.store(Values, load_logits(Logits, tl.maximum(token, 0), V) - shift)
     tl.store(Ranks + row, tl.sum(load_summary(Summaries, 2, 0.0, V)).to(tl.int32) + 1)
     last_value, last_id = INF, -1
     for rank in range(1, count + 1):

@@ -2,19 +2,8 @@
 
 from dataclasses import dataclass
 
+from ferrule.logprobs import TokenLogprobs
 from ferrule.protocol import FinishReason
-
-
-@dataclass(slots=True)
-class Logprob:
-    logprob: float
-    rank: int | None = None
-    """Among the whole vocabulary, from 1."""
-    decoded_token: str | None = None
-
-
-TokenLogprobs = dict[int, Logprob]
-"""For one position, by token id. The token that stands there comes first."""
 
 
 @dataclass
@@ -41,3 +30,5 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int | None = None
+    metrics: None = None
+    lora_request: None = None
