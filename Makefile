@@ -35,6 +35,7 @@ test-all: lint
 lint: $(VENV)/.test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*/*)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

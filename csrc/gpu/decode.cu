@@ -56,7 +56,8 @@ struct Rotation {
     const float factor = normed ? rsqrtf(sum_across(squares, LANES) / D + eps) : 1;
     for (int j = 0; j < PAIRS; j++) {
       const float x = a[j] * factor * first_weight[j], y = b[j] * factor * second_weight[j];
-      reinterpret_cast<unsigned*>(out)[j * LANES + lane] = pack<T>(x * cos[j] - y * sin[j], y * cos[j] + x * sin[j]);
+      reinterpret_cast<unsigned*>(out)[j * LANES + lane] =
+          pack<T>(x * cos[j] - y * sin[j], y * cos[j] + x * sin[j]);
     }
   }
 };
@@ -68,7 +69,9 @@ struct Tile {
   uint4 keys[2][D / 32], values[4][D / 64];
 
   static __device__ int key_token(int i) { return i * ROWS + row_of(threadIdx.x % LANES); }
-  static __device__ int value_token(int i) { return i / 2 * ROWS + quarter_of(threadIdx.x % LANES) * 2 + i % 2; }
+  static __device__ int value_token(int i) {
+    return i / 2 * ROWS + quarter_of(threadIdx.x % LANES) * 2 + i % 2;
+  }
 
   // Reads the tokens from `first` on. `step` is the distance between them: zero repeats one token.
   template <typename Read>
@@ -77,12 +80,14 @@ struct Tile {
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       if (key_token(i) < first) continue;
-      for (int c = 0; c < D / 32; c++) keys[i][c] = read(key + key_token(i) * step + c * 32 + quarter_of(lane) * 8);
+      for (int c = 0; c < D / 32; c++)
+        keys[i][c] = read(key + key_token(i) * step + c * 32 + quarter_of(lane) * 8);
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       if (value_token(i) < first) continue;
-      for (int c = 0; c < D / 64; c++) values[i][c] = read(value + value_token(i) * step + c * 64 + row_of(lane) * 8);
+      for (int c = 0; c < D / 64; c++)
+        values[i][c] = read(value + value_token(i) * step + c * 64 + row_of(lane) * 8);
     }
   }
 };
@@ -94,7 +99,8 @@ struct Softmax {
   float sums[D / 16][4] = {}, peak = NOTHING, total = 0;
 
   // Only the tile's tokens from `oldest` to `newest` count.
-  __device__ void absorb(const T* query, const Tile<T, D>& tile, int oldest, int newest, float scale) {
+  __device__ void absorb(const T* query, const Tile<T, D>& tile, int oldest, int newest,
+                         float scale) {
     const int quarter = quarter_of(threadIdx.x % LANES);
     float scores[2][4] = {}, new_peak = peak;
 #pragma unroll
@@ -105,7 +111,8 @@ struct Softmax {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       float& score = scores[i / 2][i % 2];
-      score = tile.value_token(i) >= oldest && tile.value_token(i) <= newest ? score * scale : -INFINITY;
+      score = tile.value_token(i) >= oldest && tile.value_token(i) <= newest ? score * scale
+                                                                             : -INFINITY;
       new_peak = fmaxf(new_peak, score);
     }
     new_peak = max_across(new_peak, 4);
@@ -119,10 +126,14 @@ struct Softmax {
       decays[i] = __shfl_sync(~0u, decay, (quarter * 2 + i) * 4);
     }
 #pragma unroll
-    for (int e = 0; e < D / 16; e++) {  // a word has two elements of one token, and mma wants the reverse
-      auto word = [&](int i) { return reinterpret_cast<const unsigned*>(&tile.values[i][e / 4])[e % 4]; };
-      const uint4 transposed = {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
-                                __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
+    for (int e = 0; e < D / 16;
+         e++) {  // a word has two elements of one token, and mma wants the reverse
+      auto word = [&](int i) {
+        return reinterpret_cast<const unsigned*>(&tile.values[i][e / 4])[e % 4];
+      };
+      const uint4 transposed = {
+          __byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
+          __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
       for (int i = 0; i < 4; i++) sums[e][i] *= decays[i % 2];
       mma<T>(sums[e], transposed, {weights[0], weights[1]});
     }
@@ -137,7 +148,8 @@ struct Softmax {
       if (quarter * 2 + i >= group) continue;
       for (int e = 0; e < D / 16; e += 2) {
         float* to = parts[quarter * 2 + i].sums + e / 4 * 64 + row * 8 + e % 4 * 2;
-        *reinterpret_cast<float4*>(to) = {sums[e][i], sums[e][2 + i], sums[e + 1][i], sums[e + 1][2 + i]};
+        *reinterpret_cast<float4*>(to) = {sums[e][i], sums[e][2 + i], sums[e + 1][i],
+                                          sums[e + 1][2 + i]};
       }
     }
   }
@@ -157,7 +169,8 @@ struct Merged {
 #pragma unroll 4
     for (int i = 0; i < count; i++) {
       const float share = __shfl_sync(~0u, weight, i);
-      for (int j = 0; j < D / LANES; j++) sums[j] += share * parts[i * stride].sums[j * LANES + lane];
+      for (int j = 0; j < D / LANES; j++)
+        sums[j] += share * parts[i * stride].sums[j * LANES + lane];
     }
   }
 };
@@ -167,7 +180,7 @@ __global__ void __launch_bounds__(MAX_WARPS* LANES) attend(Problem<T> p) {
 #if __CUDA_ARCH__ >= 900
   namespace ptx = cuda::ptx;
   __shared__ alignas(16) T fresh[MAX_GROUP + 2][D + 32];  // the queries, then the new key and value
-  __shared__ uint64_t mailbox;                            // counts the bytes that reach the first block
+  __shared__ uint64_t mailbox;  // counts the bytes that reach the first block
   extern __shared__ float4 shared[];
 
   release_if(p.release == AT_START);
@@ -190,11 +203,13 @@ __global__ void __launch_bounds__(MAX_WARPS* LANES) attend(Problem<T> p) {
     if (split == 0 && threadIdx.x == 0) {
       const uint32_t num_bytes = splits * p.group * (D + 2) * sizeof(float);
       ptx::mbarrier_init(&mailbox, 1);
-      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &mailbox, num_bytes);
+      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &mailbox,
+                                     num_bytes);
     }
     cooperative_groups::this_cluster().sync();
   }
-  const Rotation<T, D> rotation(p.rope + size_t(position) * D, warp < p.group ? p.q_norm : p.k_norm);
+  const Rotation<T, D> rotation(p.rope + size_t(position) * D,
+                                warp < p.group ? p.q_norm : p.k_norm);
   const size_t slot = place(position);
   if (start <= position) load(start);
   if (const int later = start + (lane + 1) * stride; later < position && lane < p.prefetch_rounds) {
@@ -209,7 +224,8 @@ __global__ void __launch_bounds__(MAX_WARPS* LANES) attend(Problem<T> p) {
   const bool copies = lane < D / 8;
   if (warp <= p.group) {
     uint4 value;
-    if (warp == p.group && copies) value = reinterpret_cast<const uint4*>(key + p.kv_heads * D)[lane];
+    if (warp == p.group && copies)
+      value = reinterpret_cast<const uint4*>(key + p.kv_heads * D)[lane];
     rotation.apply(warp < p.group ? heads + (head * p.group + warp) * D : key, p.eps, fresh[warp]);
     if (warp == p.group && copies) reinterpret_cast<uint4*>(fresh[warp + 1])[lane] = value;
   }
@@ -217,16 +233,19 @@ __global__ void __launch_bounds__(MAX_WARPS* LANES) attend(Problem<T> p) {
   const T *new_key = fresh[p.group], *new_value = fresh[p.group + 1];
   if (split == 0 && warp == warps - 1 && copies) {
     reinterpret_cast<uint4*>(p.keys + slot)[lane] = reinterpret_cast<const uint4*>(new_key)[lane];
-    reinterpret_cast<uint4*>(p.values + slot)[lane] = reinterpret_cast<const uint4*>(new_value)[lane];
+    reinterpret_cast<uint4*>(p.values + slot)[lane] =
+        reinterpret_cast<const uint4*>(new_value)[lane];
   }
 
   Softmax<T, D> softmax;
   for (int first = start; first <= position; first += stride) {
     if (first != start) load(first);
     if (first + TILE > position) {  // the new token also replaces the garbage that follows it
-      tile.fill(new_key, new_value, 0, position - first, [](const T* from) { return *reinterpret_cast<const uint4*>(from); });
+      tile.fill(new_key, new_value, 0, position - first,
+                [](const T* from) { return *reinterpret_cast<const uint4*>(from); });
     }
-    softmax.absorb(fresh[min(row_of(lane), p.group - 1)], tile, oldest - first, position - first, p.scale);
+    softmax.absorb(fresh[min(row_of(lane), p.group - 1)], tile, oldest - first, position - first,
+                   p.scale);
   }
   release_if(p.release == AFTER_LOOP);
   softmax.store(of_warps + warp * p.group, p.group);
@@ -238,14 +257,19 @@ __global__ void __launch_bounds__(MAX_WARPS* LANES) attend(Problem<T> p) {
     auto cluster = cooperative_groups::this_cluster();
     Part<D>* part = cluster.map_shared_rank(of_blocks + split * p.group + warp, 0);
     uint64_t* counter = cluster.map_shared_rank(&mailbox, 0);
-    for (int j = 0; j < D / LANES; j++) ptx::st_async(part->sums + j * LANES + lane, merged.sums[j], counter);
-    if (lane == 0) ptx::st_async(&part->peak, merged.peak, counter), ptx::st_async(&part->total, merged.total, counter);
+    for (int j = 0; j < D / LANES; j++)
+      ptx::st_async(part->sums + j * LANES + lane, merged.sums[j], counter);
+    if (lane == 0)
+      ptx::st_async(&part->peak, merged.peak, counter),
+          ptx::st_async(&part->total, merged.total, counter);
     if (split > 0) return;
-    while (!ptx::mbarrier_try_wait_parity(&mailbox, 0)) {}
+    while (!ptx::mbarrier_try_wait_parity(&mailbox, 0)) {
+    }
     merged = Merged<D>(of_blocks + warp, splits, p.group);
   }
   T* out = p.out + ((size_t(request) * p.kv_heads + head) * p.group + warp) * D;
-  for (int j = 0; j < D / LANES; j++) out[j * LANES + lane] = T(__fdividef(merged.sums[j], merged.total));
+  for (int j = 0; j < D / LANES; j++)
+    out[j * LANES + lane] = T(__fdividef(merged.sums[j], merged.total));
 #else
   __trap();
 #endif
@@ -265,16 +289,32 @@ void decode(Address qkv, Address q_norm, Address k_norm, Address rope, Address k
             int head_size, int table_width, int window, float scale, float eps, int splits,
             int warps, int release, int prefetch_rounds, bool bfloat16, bool dependent_launch,
             Address stream) {
-  const bool fits = group <= MAX_GROUP && group < warps && warps <= MAX_WARPS && splits <= MAX_SPLITS;
+  const bool fits =
+      group <= MAX_GROUP && group < warps && warps <= MAX_WARPS && splits <= MAX_SPLITS;
   if (!fits || (head_size != 64 && head_size != 128)) {
     throw std::runtime_error("decode: the shape is not supported");
   }
   auto typed = [&](auto zero) {
     using T = decltype(zero);
-    const Problem<T> p = {(const T*)qkv, (const T*)q_norm, (const T*)k_norm, (const float*)rope, (T*)keys,
-                          (T*)values, (const int*)table, (const int*)lengths, (T*)out, kv_heads, group,
-                          table_width, window, release, prefetch_rounds, scale, eps};
-    const Launch launch = {dim3(splits, kv_heads, requests), warps, 0, dependent_launch, stream, unsigned(splits)};
+    const Problem<T> p = {(const T*)qkv,
+                          (const T*)q_norm,
+                          (const T*)k_norm,
+                          (const float*)rope,
+                          (T*)keys,
+                          (T*)values,
+                          (const int*)table,
+                          (const int*)lengths,
+                          (T*)out,
+                          kv_heads,
+                          group,
+                          table_width,
+                          window,
+                          release,
+                          prefetch_rounds,
+                          scale,
+                          eps};
+    const Launch launch = {
+        dim3(splits, kv_heads, requests), warps, 0, dependent_launch, stream, unsigned(splits)};
     head_size == 64 ? run<T, 64>(p, launch) : run<T, 128>(p, launch);
   };
   bfloat16 ? typed(BFloat16{}) : typed(Float16{});

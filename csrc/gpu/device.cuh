@@ -37,11 +37,14 @@ __device__ void multiply(float (&sums)[4], const uint4 (&left)[1], uint4 right) 
   using Element = std::conditional_t<brain, short, _Float16>;
   using Four = Element __attribute__((ext_vector_type(4)));
   using Sums = float __attribute__((ext_vector_type(4)));
-  struct Halves { Four half[2]; };
+  struct Halves {
+    Four half[2];
+  };
   const auto a = __builtin_bit_cast(Halves, right), b = __builtin_bit_cast(Halves, left[0]);
   Sums c = {sums[0], sums[1], sums[2], sums[3]};
   for (int i = 0; i < 2; i++) {
-    if constexpr (brain) c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a.half[i], b.half[i], c, 0, 0, 0);
+    if constexpr (brain)
+      c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a.half[i], b.half[i], c, 0, 0, 0);
     else c = __builtin_amdgcn_mfma_f32_16x16x16f16(a.half[i], b.half[i], c, 0, 0, 0);
   }
   for (int i = 0; i < SUMS; i++) sums[i] = c[i];
@@ -50,7 +53,9 @@ __device__ void multiply(float (&sums)[4], const uint4 (&left)[1], uint4 right) 
 #endif
 }
 
-__device__ inline uint4 load_streaming(const void* from) { return *static_cast<const uint4*>(from); }
+__device__ inline uint4 load_streaming(const void* from) {
+  return *static_cast<const uint4*>(from);
+}
 
 #else
 
@@ -64,7 +69,8 @@ __device__ inline int quarter_of(int lane) { return lane % 4; }
 template <typename T>
 __device__ void mma(float (&c)[4], uint4 a, uint2 b) {
 #define FERRULE_MMA(type)                                               \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32"                                                            \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
@@ -83,7 +89,8 @@ __device__ void multiply(float (&sums)[4], const uint4 (&left)[GROUPS], uint4 ri
 template <typename T>
 __device__ unsigned pack(float low, float high) {
   unsigned word;
-  if constexpr (std::is_same_v<T, BFloat16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  if constexpr (std::is_same_v<T, BFloat16>)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
 }
@@ -155,8 +162,9 @@ struct Launch {
                                          {cudaLaunchAttributeClusterDimension}};
     attributes[0].val.programmaticStreamSerializationAllowed = dependent;
     attributes[1].val.clusterDim = {cluster, 1, 1};
-    const cudaLaunchConfig_t config = {grid,       dim3(warps * LANES), shared_bytes, cudaStream_t(stream),
-                                       attributes, cluster > 1 ? 2u : 1u};
+    const cudaLaunchConfig_t config = {grid,         dim3(warps * LANES),
+                                       shared_bytes, cudaStream_t(stream),
+                                       attributes,   cluster > 1 ? 2u : 1u};
     check(cudaLaunchKernelEx(&config, kernel, problem));
 #endif
   }

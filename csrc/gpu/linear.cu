@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(MAX_THREADS) few_rows(Problem<T> p) {
   uint4 weights[DEPTH][TILES], inputs[DEPTH][GROUPS];
   const T* weight = p.weight + size_t(first + row) * p.k;
   auto load_weights = [&](int d, int column) {
-    for (int t = 0; t < TILES; t++) weights[d][t] = load_streaming(weight + (t * ROWS * p.k + column) + d * STEP);
+    for (int t = 0; t < TILES; t++)
+      weights[d][t] = load_streaming(weight + (t * ROWS * p.k + column) + d * STEP);
   };
   auto load_inputs = [&](int d, int column) {
     for (int g = 0; g < GROUPS; g++) {
@@ -48,9 +49,11 @@ __global__ void __launch_bounds__(MAX_THREADS) few_rows(Problem<T> p) {
 #pragma unroll
   for (int d = 0; d < DEPTH; d++) load_weights(d, start);
   const int ahead = min(p.prefetch_bytes, (p.k - stride) * int(sizeof(T)));
-  if (ahead > 0 && threadIdx.x < TILES * ROWS) prefetch(p.weight + size_t(first + threadIdx.x) * p.k + stride, ahead);
+  if (ahead > 0 && threadIdx.x < TILES * ROWS)
+    prefetch(p.weight + size_t(first + threadIdx.x) * p.k + stride, ahead);
   // At the end, each of the first warps finishes one tile for one group.
-  const int token = warp / TILES * ROWS + row, feature = first + warp % TILES * ROWS + quarter * SUMS;
+  const int token = warp / TILES * ROWS + row,
+            feature = first + warp % TILES * ROWS + quarter * SUMS;
   const bool finishes = warp < GROUPS * TILES && token < p.rows;
   float added[SUMS] = {};
   auto add = [&](const T* values) {
@@ -88,7 +91,8 @@ __global__ void __launch_bounds__(MAX_THREADS) few_rows(Problem<T> p) {
 #pragma unroll
     for (int i = 0; i < SUMS; i++) {
 #pragma unroll
-      for (int t = 0; t < TILES; t++) partials[warp].sums[g * TILES + t][i][lane] = sums[t][g * SUMS + i];
+      for (int t = 0; t < TILES; t++)
+        partials[warp].sums[g * TILES + t][i][lane] = sums[t][g * SUMS + i];
       if (quarter * SUMS + i == row) partials[warp].squares[g][row] = gram[g][g * SUMS + i];
     }
   }
@@ -119,14 +123,16 @@ void run(const Problem<T>& p, Launch launch) {
   }
   launch.grid = dim3(p.n / (TILES * ROWS));
   launch.shared_bytes = launch.warps * groups * (TILES * SUMS * LANES + ROWS) * sizeof(float);
-  launch(groups == 1 ? few_rows<T, TILES, DEPTH, 1> : few_rows<T, TILES, DEPTH, MAX_ROWS / ROWS>, p);
+  launch(groups == 1 ? few_rows<T, TILES, DEPTH, 1> : few_rows<T, TILES, DEPTH, MAX_ROWS / ROWS>,
+         p);
 }
 
 }  // namespace
 
 int architecture() {
   GPU(FuncAttributes) attributes;
-  check(GPU(FuncGetAttributes)(&attributes, reinterpret_cast<const void*>(few_rows<BFloat16, 1, 2, 1>)));
+  check(GPU(FuncGetAttributes)(&attributes,
+                               reinterpret_cast<const void*>(few_rows<BFloat16, 1, 2, 1>)));
   return attributes.ptxVersion;
 }
 
@@ -138,7 +144,7 @@ void linear(Address x, Address weight, Address bias, Address out, int rows, int 
   }
   auto typed = [&](auto zero) {
     using T = decltype(zero);
-    const Problem<T> p = {(const T*)x, (const T*)weight, (const T*)bias, (T*)out, rows, n, k,
+    const Problem<T> p = {(const T*)x, (const T*)weight, (const T*)bias, (T*)out, rows,     n,  k,
                           release,     prefetch_bytes,   norm,           swiglu,  residual, eps};
     const Launch launch = {{}, warps, 0, dependent_launch, stream};
     if (tiles == 1 && depth == 2) return run<T, 1, 2>(p, launch);

@@ -48,7 +48,8 @@ __device__ void for_each_item(const Problem<T>& p, Work work) {
 template <typename T, int D>
 __device__ void produce(const Problem<T>& p, Shared<D>& shared) {
   int use = 0;
-  auto fetch = [&](Handover* turns, Slab<PAGE> (*buffers)[D / SLAB], const CUtensorMap& map, int row) {
+  auto fetch = [&](Handover* turns, Slab<PAGE>(*buffers)[D / SLAB], const CUtensorMap& map,
+                   int row) {
     Handover& turn = turns[use % STAGES];
     turn.begin_filling(use / STAGES, sizeof(buffers[0]));
     for (int s = 0; s < D / SLAB; s++) turn.copy(&buffers[use % STAGES][s], map, row, s * SLAB);
@@ -75,11 +76,19 @@ struct Consumer {
   uint4 weights[PAGE / 16];
 
   __device__ void meet_team() const { meet(1 + team, WARPGROUP); }
-  __device__ int sum_row(int i) const { return thread / LANES * 16 + 8 * i + row_of(thread % LANES); }
+  __device__ int sum_row(int i) const {
+    return thread / LANES * 16 + 8 * i + row_of(thread % LANES);
+  }
   __device__ bool live(int row) const { return team * QUERIES + row < item.count * p.group; }
-  __device__ int member(int row) const { return item.first + min((team * QUERIES + row) / p.group, item.count - 1); }
-  __device__ int query_head(int row) const { return head * p.group + (team * QUERIES + row) % p.group; }
-  __device__ uint4& query_chunk(int row, int chunk) const { return shared.queries[team][chunk / 8].chunk(row, chunk % 8); }
+  __device__ int member(int row) const {
+    return item.first + min((team * QUERIES + row) / p.group, item.count - 1);
+  }
+  __device__ int query_head(int row) const {
+    return head * p.group + (team * QUERIES + row) % p.group;
+  }
+  __device__ uint4& query_chunk(int row, int chunk) const {
+    return shared.queries[team][chunk / 8].chunk(row, chunk % 8);
+  }
 
   // The norm and RoPE, four pairs of a row to a thread.
   __device__ void load_queries() {
@@ -90,25 +99,31 @@ struct Consumer {
     for (int i = 0; i < QUERIES / ROWS_AT_ONCE; i++) {
       const int row = i * ROWS_AT_ONCE + thread / CHUNKS, index = member(row);
       const int token = p.members ? p.members[2 * index] : index;
-      const int position = p.members ? p.positions[token] : item.end - item.count + index - item.first;
+      const int position =
+          p.members ? p.positions[token] : item.end - item.count + index - item.first;
       const T* q = p.qkv + (size_t(token) * (p.group + 2) * p.kv_heads + query_head(row)) * D;
       first[i] = Four<T>::at(q, chunk), second[i] = Four<T>::at(q + D / 2, chunk);
       const float* angles = p.rope + size_t(position) * D;
       cos[i] = Four<float>::at(angles, chunk), sin[i] = Four<float>::at(angles + D / 2, chunk);
     }
     Four<T> first_weight = {{T(1), T(1), T(1), T(1)}}, second_weight = first_weight;
-    if (p.q_norm) first_weight = Four<T>::at(p.q_norm, chunk), second_weight = Four<T>::at(p.q_norm + D / 2, chunk);
+    if (p.q_norm)
+      first_weight = Four<T>::at(p.q_norm, chunk),
+      second_weight = Four<T>::at(p.q_norm + D / 2, chunk);
 #pragma unroll
     for (int i = 0; i < QUERIES / ROWS_AT_ONCE; i++) {
       float squares = 0;
-      for (int e = 0; e < 4; e++) squares += first[i][e] * first[i][e] + second[i][e] * second[i][e];
+      for (int e = 0; e < 4; e++)
+        squares += first[i][e] * first[i][e] + second[i][e] * second[i][e];
       const float factor = p.q_norm ? rsqrtf(sum_across(squares, CHUNKS) / D + p.eps) : 1;
       unsigned turned[4];
       for (int e = 0; e < 4; e++) {
-        const float a = first[i][e] * factor * first_weight[e], b = second[i][e] * factor * second_weight[e];
+        const float a = first[i][e] * factor * first_weight[e],
+                    b = second[i][e] * factor * second_weight[e];
         turned[e] = pack<T>(a * cos[i][e] - b * sin[i][e], b * cos[i][e] + a * sin[i][e]);
       }
-      query_chunk(i * ROWS_AT_ONCE + thread / CHUNKS, chunk) = {turned[0], turned[1], turned[2], turned[3]};
+      query_chunk(i * ROWS_AT_ONCE + thread / CHUNKS, chunk) = {turned[0], turned[1], turned[2],
+                                                                turned[3]};
     }
     publish_shared();
     meet_team();
@@ -119,7 +134,8 @@ struct Consumer {
     begin_products();
 #pragma unroll
     for (int k = 0; k < D / 16; k++) {
-      const int a = k / 4 * sizeof(Slab<QUERIES>) + k % 4 * 32, b = k / 4 * sizeof(Slab<PAGE>) + k % 4 * 32;
+      const int a = k / 4 * sizeof(Slab<QUERIES>) + k % 4 * 32,
+                b = k / 4 * sizeof(Slab<PAGE>) + k % 4 * 32;
       product<T>(scores, queries + a / 16, keys + b / 16, k > 0);
     }
     commit_products();
@@ -151,7 +167,8 @@ struct Consumer {
     for (int i = 0; i < 2; i++) {
       float highest = -INFINITY, added = 0;
 #pragma unroll
-      for (int c = 0; c < PAGE / 4; c++) highest = fmaxf(highest, scores[c / 2 * 4 + 2 * i + c % 2]);
+      for (int c = 0; c < PAGE / 4; c++)
+        highest = fmaxf(highest, scores[c / 2 * 4 + 2 * i + c % 2]);
       const float new_peak = fmaxf(peak[i], max_across(highest, 4) * p.scale);
       decay[i] = exp2_fast(peak[i] - new_peak), peak[i] = new_peak;
 #pragma unroll
@@ -167,7 +184,8 @@ struct Consumer {
 #pragma unroll
     for (int k = 0; k < PAGE / 16; k++) {
       const float* s = scores + 8 * k;
-      weights[k] = {pack<T>(s[0], s[1]), pack<T>(s[2], s[3]), pack<T>(s[4], s[5]), pack<T>(s[6], s[7])};
+      weights[k] = {pack<T>(s[0], s[1]), pack<T>(s[2], s[3]), pack<T>(s[4], s[5]),
+                    pack<T>(s[6], s[7])};
     }
   }
 
@@ -181,7 +199,8 @@ struct Consumer {
   }
 
   __device__ void run(int& use) {
-    const int edge = p.members ? item.end : item.end - item.count + 1;  // every query sees the keys before it
+    const int edge =
+        p.members ? item.end : item.end - item.count + 1;  // every query sees the keys before it
     int first_key = (item.end - 1) / PAGE * PAGE;
     load_queries();
     for (float& sum : sums) sum = 0;
@@ -230,11 +249,13 @@ struct Consumer {
     for (int i = 0; i < 2; i++) {
       const int row = sum_row(i), part = p.members[2 * member(row) + 1] + item.part;
       if (!live(row)) continue;
-      float* to = static_cast<float*>(p.out) + (size_t(part) * p.kv_heads * p.group + query_head(row)) * (D + 16);
+      float* to = static_cast<float*>(p.out) +
+                  (size_t(part) * p.kv_heads * p.group + query_head(row)) * (D + 16);
       const float factor = __frcp_rn(total[i]);
 #pragma unroll
       for (int j = 0; j < D / 8; j++) {
-        reinterpret_cast<float2*>(to)[4 * j + quarter] = {sums[4 * j + 2 * i] * factor, sums[4 * j + 2 * i + 1] * factor};
+        reinterpret_cast<float2*>(to)[4 * j + quarter] = {sums[4 * j + 2 * i] * factor,
+                                                          sums[4 * j + 2 * i + 1] * factor};
       }
       if (quarter == 0) to[D] = peak[i] + log2f(total[i]);
     }
@@ -250,21 +271,25 @@ struct Consumer {
 #pragma unroll
       for (int j = 0; j < D / 8; j++) {
         unsigned* words = reinterpret_cast<unsigned*>(&query_chunk(sum_row(i), j));
-        words[quarter_of(thread % LANES)] = pack<T>(sums[4 * j + 2 * i] * factor, sums[4 * j + 2 * i + 1] * factor);
+        words[quarter_of(thread % LANES)] =
+            pack<T>(sums[4 * j + 2 * i] * factor, sums[4 * j + 2 * i + 1] * factor);
       }
     }
     meet_team();
 #pragma unroll
     for (int i = 0; i < QUERIES / ROWS_AT_ONCE; i++) {
       const int row = i * ROWS_AT_ONCE + thread / CHUNKS;
-      T* to = static_cast<T*>(p.out) + (size_t(member(row)) * p.kv_heads * p.group + query_head(row)) * D;
-      if (live(row)) reinterpret_cast<uint4*>(to)[thread % CHUNKS] = query_chunk(row, thread % CHUNKS);
+      T* to = static_cast<T*>(p.out) +
+              (size_t(member(row)) * p.kv_heads * p.group + query_head(row)) * D;
+      if (live(row))
+        reinterpret_cast<uint4*>(to)[thread % CHUNKS] = query_chunk(row, thread % CHUNKS);
     }
   }
 };
 
 template <typename T, int D>
-__global__ void __launch_bounds__((1 + GROUPS) * WARPGROUP, 1) attend(const __grid_constant__ Problem<T> p) {
+__global__ void __launch_bounds__((1 + GROUPS) * WARPGROUP, 1)
+    attend(const __grid_constant__ Problem<T> p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   Shared<D>& shared = shared_as<Shared<D>>();
   if (threadIdx.x < STAGES) {
@@ -280,9 +305,11 @@ __global__ void __launch_bounds__((1 + GROUPS) * WARPGROUP, 1) attend(const __gr
     if (threadIdx.x == 0) produce(p, shared);
   } else {
     grow_registers<232>();
-    if (threadIdx.x >= 2 * WARPGROUP) pass(3, GROUPS * WARPGROUP);  // the first team has the first turn
+    if (threadIdx.x >= 2 * WARPGROUP)
+      pass(3, GROUPS * WARPGROUP);  // the first team has the first turn
     int use = 0;
-    for_each_item(p, [&](const Item& item, int head) { Consumer<T, D>{p, shared, item, head}.run(use); });
+    for_each_item(
+        p, [&](const Item& item, int head) { Consumer<T, D>{p, shared, item, head}.run(use); });
   }
 #else
   __trap();
@@ -301,12 +328,25 @@ void prefill(Address qkv, Address q_norm, Address rope, Address keys, Address va
              Address positions, Address items, Address members, Address out, int cache_rows,
              int kv_heads, int group, int head_size, int table_width, float scale, float eps,
              int blocks, bool bfloat16, bool dependent_launch, Address stream) {
-  if (head_size != 64 && head_size != 128) throw std::runtime_error("prefill: the shape is not supported");
+  if (head_size != 64 && head_size != 128)
+    throw std::runtime_error("prefill: the shape is not supported");
   auto typed = [&](auto zero) {
     using T = decltype(zero);
-    const Problem<T> p = {tensor_map(keys, cache_rows, head_size, PAGE), tensor_map(values, cache_rows, head_size, PAGE),
-                          (const T*)qkv, (const T*)q_norm, (const float*)rope, (const int*)table, (const int*)positions,
-                          (const int*)items, (const int*)members, (void*)out, kv_heads, group, table_width, scale, eps};
+    const Problem<T> p = {tensor_map(keys, cache_rows, head_size, PAGE),
+                          tensor_map(values, cache_rows, head_size, PAGE),
+                          (const T*)qkv,
+                          (const T*)q_norm,
+                          (const float*)rope,
+                          (const int*)table,
+                          (const int*)positions,
+                          (const int*)items,
+                          (const int*)members,
+                          (void*)out,
+                          kv_heads,
+                          group,
+                          table_width,
+                          scale,
+                          eps};
     const Launch launch = {dim3(blocks), (1 + GROUPS) * 4, 0, dependent_launch, stream};
     head_size == 64 ? run<T, 64>(p, launch) : run<T, 128>(p, launch);
   };
