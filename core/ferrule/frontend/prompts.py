@@ -63,9 +63,9 @@ class PromptReader:
 
     def _kept(self, options: Tokenization) -> slice | None:
         """The tokens that truncation leaves, if it is on."""
-        count = options.truncate_prompt_tokens or (
-            options.truncation and (options.max_length or -1)
-        )
+        count = options.truncate_prompt_tokens
+        if not count and options.truncation:
+            count = options.max_length or -1
         if not count:
             return None
         return slice(-(self._limits.max_model_len - 1 if count == -1 else count), None)

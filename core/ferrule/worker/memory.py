@@ -2,6 +2,8 @@
 
 import logging
 
+import torch
+
 from ferrule.backend import Platform
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
@@ -14,6 +16,12 @@ logger = logging.getLogger(__name__)
 def in_units(num_bytes: float) -> str:
     unit, name = (2**30, "GiB") if num_bytes >= 2**30 else (2**20, "MiB")
     return f"{num_bytes / unit:.2f} {name}" if num_bytes >= 2**20 else f"{num_bytes:.0f} bytes"
+
+
+def ran_out(error: Exception) -> bool:
+    """The CPU's allocator has no error class of its own."""
+    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return typed or "can't allocate memory" in str(error)
 
 
 def working_bytes(spec: DecoderSpec, max_tokens: int, max_requests: int) -> int:

@@ -53,10 +53,7 @@ class Worker:
         try:
             return self._start(processors)
         except (MemoryError, RuntimeError) as error:
-            # The CPU's allocator has no error of its own.
-            if not isinstance(
-                error, MemoryError | torch.OutOfMemoryError
-            ) and "allocate memory" not in str(error):
+            if not memory.ran_out(error):
                 raise
             raise FerruleError(
                 "the device ran out of memory while starting: free some, or lower "
