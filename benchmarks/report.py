@@ -36,7 +36,8 @@ def chart(rows):
     yield f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 24}">'
     yield '<rect width="100%" height="100%" fill="white"/>'
     yield '<g font-family="sans-serif" font-size="12">'
-    yield f'<text x="{LEFT}" y="18">Speed over vLLM. Grey is the physical limit.</text>'
+    title = f"Speed over vLLM. Grey is the physical limit, cut off at {MOST}x."
+    yield f'<text x="{LEFT}" y="18">{title}</text>'
     for i, row in enumerate(rows):
         y, name = (i + 2) * LINE, f"{row['model']} {row['workload']}"
         yield f'<text x="{LEFT - 8}" y="{y + 11}" text-anchor="end">{name}</text>'

@@ -139,11 +139,11 @@ __device__ void await_products(float (&sums)[COUNT]) {
 #define FERRULE_NAMES_16 FERRULE_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define FERRULE_NAMES_32 \
   FERRULE_NAMES_16       \
-      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FERRULE_NAMES_64                                                                 \
-  FERRULE_NAMES_32                                                                       \
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FERRULE_NAMES_64                                                             \
+  FERRULE_NAMES_32                                                                   \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define FERRULE_WGMMA_AS(type, count, width, keep, rest, ...)                           \
   asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " keep                             \
                ", 0; wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type \

@@ -81,6 +81,7 @@ def choose(target: Target, heads: Heads, shape: Shape) -> ClusterTile | None:
         release = AFTER_WAIT if shape.requests == 1 else AT_START
         return ClusterTile(splits, max(warps, heads.group + 1), release)
     if shape.requests == 1 and shape.context <= 16384 and 8 <= pairs <= sms // 8:
-        wide = heads.group <= 2 and pairs <= sms // 16  # there is little to merge
+        # Where there is little to merge. Only data-centre chips have clusters of more than 8.
+        wide = heads.group <= 2 and pairs <= sms // 16 and target.shared_bytes > 200 * 2**10
         return ClusterTile(16, 6, AFTER_WAIT) if wide else ClusterTile(8, 12, AFTER_WAIT)
     return None

@@ -28,10 +28,8 @@ def start(rank: int) -> Platform:
     native, note = load_native("ferrule_cuda", "nvcc")
     if native is not None and card.major >= 9 and native.architecture() < 90:
         # Such code lacks the waits that dependent launch relies on.
-        native, note = (
-            None,
-            "The native kernels were built for an older GPU: reinstall to use them.",
-        )
+        native = None
+        note = "The native kernels were built for an older GPU: reinstall to use them."
     platform = GpuPlatform("cuda", torch.device("cuda", rank), target, native)
     platform.notes = [note]
     if native is not None and card.major >= 9:

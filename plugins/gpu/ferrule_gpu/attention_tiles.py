@@ -1,6 +1,5 @@
 """How attention is cut into programs, by rules over the step's shape and the device."""
 
-import functools
 from typing import NamedTuple
 
 from triton import next_power_of_2
@@ -38,7 +37,6 @@ class PrefillTile(NamedTuple):
     stages: int
 
 
-@functools.cache
 def decode(target: Target, heads: Heads, shape: Shape) -> DecodeTile:
     pairs, sms = shape.requests * heads.kv_heads, target.processors
     tall = heads.group <= 8 and target.matrix_side <= 8
@@ -57,7 +55,6 @@ def decode(target: Target, heads: Heads, shape: Shape) -> DecodeTile:
     return tile._replace(tokens=tokens, stages=stages)
 
 
-@functools.cache
 def prefill(target: Target, heads: Heads, shape: Shape) -> PrefillTile:
     queries = shape.tokens * heads.kv_heads * heads.group
     plenty = shape.shared_prefix or queries >= 128 * target.processors
