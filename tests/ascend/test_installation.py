@@ -81,7 +81,7 @@ def test_the_doctor_explains_a_missing_cann(host):
 @pytest.mark.parametrize(
     ("attribute", "value", "cause"),
     [
-        ("torch.__version__", "2.10.0+cpu", r"needs torch [\d.]+, but this is 2.10.0\+cpu: pip"),
+        ("torch.__version__", "2.10.0+cpu", r"but this is 2.10.0\+cpu: install the CPU build"),
         ("torch.version.cuda", "13.0", "needs a CPU build of torch"),
         ("torch.version.hip", "7.1", "needs a CPU build of torch"),
     ],
