@@ -19,6 +19,7 @@ from ferrule.backend import (
 )
 from ferrule.discovery import Plugins
 from ferrule.models.choice import Chooser
+from ferrule.testing.steps import reference_for
 from ferrule_gpu import GpuPlatform, Target
 from ferrule_gpu.attention import GpuAttention
 
@@ -123,16 +124,13 @@ def attention_spec(heads, kv_heads, size, qk_norm=False, window=None, dtype=torc
     return AttentionSpec(dtype=dtype, **sizes, scale=size**-0.5, qk_norm=norm, window=window)
 
 
-class SameBlocks(AttentionBackend):
-    block_size = GpuAttention.block_size
-
-
 class AttentionPair:
     """Requests in shuffled blocks of a cache that starts full of NaN."""
 
     def __init__(self, spec, on, num_tokens):
         self.spec, self.size = spec, GpuAttention.block_size
-        self.kernel, self.reference = loaded_pair(AttentionBackend, spec, on, SameBlocks)
+        reference = reference_for(GpuAttention)
+        self.kernel, self.reference = loaded_pair(AttentionBackend, spec, on, reference)
         self.free = np.random.default_rng(0).permutation(num_tokens // self.size).tolist()
         angles = (
             torch.arange(num_tokens, device=DEVICE)[:, None] * random(spec.head_size // 2).float()

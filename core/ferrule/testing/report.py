@@ -75,9 +75,8 @@ class Report:
 
 def _located(error: Exception) -> str:
     """With the innermost line of the plugin's own code, if the error came through any."""
-    ours = tuple(str(Path(module.__file__ or "").parent) + os.sep for module in (ferrule, torch))
-    lines = [
-        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)
-    ]
-    lines = [line for line in lines if line.filename != contextlib.__file__]
+    packages = (str(Path(module.__file__ or "").parent) + os.sep for module in (ferrule, torch))
+    ours = (*packages, contextlib.__file__)
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame for frame in frames if not frame.filename.startswith(ours)]
     return describe(error) + (f" ({lines[-1].filename}:{lines[-1].lineno})" if lines else "")

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ferrule.backend import AttentionBackend, Layout, Shape, Step
+from ferrule.backend import AttentionBackend, Layout, Step
 from ferrule.models.rope import Rope
 from ferrule.protocol import Admission, Limits, Request, StepPlan
 from ferrule.sampling_params import SamplingParams
 from ferrule.worker.batch import Batch
 from ferrule.worker.sampling import Needs, SamplingState
-from ferrule.worker.shapes import Shapes, round_up
+from ferrule.worker.shapes import Shapes
 from ferrule.worker.staging import Staging, capacity_for
 
 _MAX_PADDED = 256
@@ -32,7 +32,7 @@ class Steps:
         limits = Limits(1, self._context, num_blocks, self._context, self._size, num_blocks)
         self._shapes = Shapes(_MAX_PADDED, num_blocks, self._context)
         self._batch = Batch(limits, self._context, self._padding_blocks)
-        largest = Shape(self._context, round_up(round_up(num_blocks) + 1), self._context, False)
+        largest = self._shapes.largest(self._context)
         state = SamplingState(limits, attention.platform.device)
         self._staging = Staging(self._batch, state, attention, capacity_for(largest, attention))
         self.clear()

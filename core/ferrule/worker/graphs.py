@@ -18,8 +18,7 @@ class Graphs:
     def __init__(self, backend: GraphBackend | None, shapes: Shapes, staging: Staging) -> None:
         self._backend, self._shapes, self._staging = backend, shapes, staging
         self._graphs: dict[tuple[object, ...], Graph[Any]] = {}
-        self.stopped: str | None = None
-        """Why no more graphs are captured."""
+        self._full = False
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -38,7 +37,7 @@ class Graphs:
         def run(_: Step) -> Result:
             return segment(frame)
 
-        if self._backend is None or self.stopped:
+        if self._backend is None or self._full:
             return run
         if len(self._graphs) >= self._backend.max_graphs:
             self._stop_capturing("the platform allows no more")
@@ -51,9 +50,6 @@ class Graphs:
             return run
         return graph.replay
 
-    def clear(self) -> None:
-        self._graphs.clear()
-
     def _stop_capturing(self, reason: str) -> None:
-        self.stopped = reason
+        self._full = True
         logger.warning("Keeping %d graphs; other steps run eagerly, as %s.", len(self), reason)

@@ -24,6 +24,11 @@ class Shapes:
         self._max_requests = max_requests
         self.max_context = max(max_model_len, max_tokens)
 
+    def largest(self, step_tokens: int) -> Shape:
+        """Holds every step of up to so many tokens, padded or not."""
+        requests = round_up(round_up(self._max_requests) + 1)
+        return Shape(max(step_tokens, self.max_tokens, requests), requests, self.max_context, False)
+
     def pad(self, shape: Shape) -> Shape | None:
         """The shape in the set that holds this one, if there is any."""
         if shape.tokens > self.max_tokens:

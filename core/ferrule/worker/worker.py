@@ -78,8 +78,7 @@ class Worker:
         attention = model.layers[0].attention
         batch = Batch(limits, shapes.max_context, padding_blocks)
         state = SamplingState(limits, platform.device)
-        requests = round_up(round_up(max_requests) + 1)
-        largest = Shape(max(max_tokens, max_padded, requests), requests, shapes.max_context, False)
+        largest = shapes.largest(max_tokens)
         staging = Staging(batch, state, attention, capacity_for(largest, attention))
         editors = Editors([cls(config, platform.device, platform.pin_memory) for cls in processors])
         segments = Segments(model, self.sampler, staging, state)
