@@ -1,0 +1,31 @@
+"""A chat model's reply: parsed into thoughts, text and tool calls, or held to calls by a grammar.
+
+A package adds a way of writing calls by subclassing `ToolFormat`.
+"""
+
+from ferrule.replies.cursor import Reading
+from ferrule.replies.formats import FALLBACK, choose_format
+from ferrule.replies.grammar import calls_grammar
+from ferrule.replies.parser import END_THINK, THINK, ReplyParser
+from ferrule.replies.parts import Arguments, Call, Part, Text, Thought, Tool
+from ferrule.replies.reader import NotACallError, Reader
+from ferrule.replies.tool_format import ToolFormat
+
+__all__ = [
+    "END_THINK",
+    "FALLBACK",
+    "THINK",
+    "Arguments",
+    "Call",
+    "NotACallError",
+    "Part",
+    "Reader",
+    "Reading",
+    "ReplyParser",
+    "Text",
+    "Thought",
+    "Tool",
+    "ToolFormat",
+    "calls_grammar",
+    "choose_format",
+]

@@ -1,0 +1,120 @@
+"""Writes the llguidance grammars that hold a reply to tool calls."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from ferrule.errors import FerruleError
+from ferrule.replies.parts import Tool
+from ferrule.replies.reader import ARGUMENT_KEYS
+from ferrule.replies.tool_format import ToolFormat
+
+Schema = dict[str, Any]
+
+_SPACE = r"[\x20\x0A\x0D\x09]"
+_BOUNDED_SPACE = _SPACE + "{1,20}"
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+
+
+def calls_grammar(
+    format: ToolFormat,
+    tools: Sequence[Tool],
+    *,
+    single: bool,
+    otherwise: Literal["text"] | Schema | None,
+    token_id: Callable[[str], int | None],
+) -> str:
+    """Lark text for calls of these tools in the format's own spelling: exactly one if `single`.
+
+    `otherwise` is what the model may write instead: nothing, JSON of a schema, or "text", which
+    may also lead up to calls. With "text", only the schemas of strict tools bind. `token_id` gives
+    a marker's id if it is a special token.
+    """
+    if not tools:
+        raise FerruleError("a tool call needs at least one tool")
+    special = {mark: id_ for mark in format.markers if (id_ := token_id(mark)) is not None}
+
+    def spelled(text: str) -> str:
+        return _spelled(text, special)
+
+    def call(tool: Tool) -> str:
+        schema = _arguments(tool) if tool.strict or otherwise != "text" else {"type": "object"}
+        if format.bare and isinstance(otherwise, dict):
+            return _json(_call_object(tool.name, schema))
+        head, tail = format.spell(tool.name)
+        return f"{spelled(head)} {_json(schema)} {spelled(tail)}"
+
+    opener = spelled(format.opener)
+    if otherwise == "text":
+        rules = _text_rules(format, tools, opener, format.opener in special)
+    else:
+        answer = "" if otherwise is None else f" | {_json(otherwise)}"
+        rules = [f"start: SPACE? ({opener}{'?' if format.bare else ''} calls{answer})"]
+    more = "" if single else f"({spelled(format.between)} call)*"
+    rules += [
+        f"calls: {spelled(format.before)} call {more} {spelled(format.after)}",
+        "call: " + "\n    | ".join(map(call, tools)),
+        f"SPACE: /{_BOUNDED_SPACE}/",
+    ]
+    return "\n".join(rules) + "\n"
+
+
+def _text_rules(
+    format: ToolFormat, tools: Sequence[Tool], opener: str, opener_is_special: bool
+) -> list[str]:
+    """Free text holds nothing that the parser would take for a call, such as an opener that is
+    spelt out in ordinary tokens."""
+    free = "ANY & ~(BARE_CALL ANY)" if format.bare else "ANY"
+    rules = [
+        "start: TEXT? | lead calls" + (" | calls" if format.bare else ""),
+        f"TEXT: /(?s:.+)/ & FREE & ~(ANY {_quoted(format.opener)} ANY)",
+        f"lead: TEXT? {opener}" if opener_is_special else f"lead[lazy]: FREE {opener}",
+        f"FREE: {free}",
+        "ANY: /(?s:.*)/",
+    ]
+    if format.bare:
+        names = " | ".join(_quoted(_quoted(tool.name)) for tool in tools)
+        keys = "|".join(ARGUMENT_KEYS)
+        rules += [
+            f'BARE_CALL: GAP "{{" GAP ("," GAP)? (/"({keys})"/ | NAME_MEMBER | TYPE_MEMBER)',
+            f'NAME_MEMBER: /"name"/ GAP ":" GAP ({names})',
+            'TYPE_MEMBER: /"type"/ GAP ":" GAP /"function"/',
+            f"GAP: /{_SPACE}*/",
+        ]
+    return rules
+
+
+def _arguments(tool: Tool) -> Schema:
+    if not tool.parameters:
+        return _NO_ARGUMENTS
+    kind = tool.parameters.get("type", "object")
+    if kind != "object" and not (isinstance(kind, list) and "object" in kind):
+        raise FerruleError(f"the parameters of the tool {tool.name!r} must have the type 'object'")
+    return tool.parameters | {"type": "object"}
+
+
+def _call_object(name: str, arguments: Schema) -> Schema:
+    """A bare call as one schema. The lexer never steps back, so a call and an answer that both
+    begin with a brace must be made of the same lexemes. `$id` keeps references within the tool."""
+    return {
+        "type": "object",
+        "properties": {"name": {"const": name}, "parameters": {"$id": "tool"} | arguments},
+        "required": ["name", "parameters"],
+        "additionalProperties": False,
+    }
+
+
+def _json(schema: Schema) -> str:
+    """A schema's own options are replaced whole, since several of them can add white space."""
+    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": _BOUNDED_SPACE}})
+
+
+def _spelled(text: str, special: dict[str, int]) -> str:
+    pieces = re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
+    return " ".join(f"<[{special[p]}]>" if p in special else _quoted(p) for p in pieces if p)
+
+
+def _quoted(text: str) -> str:
+    """As a string of JSON, which is also one of Lark."""
+    return json.dumps(text, ensure_ascii=False)
