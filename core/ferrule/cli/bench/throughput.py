@@ -15,10 +15,7 @@ def throughput(
     model: timing.Model,
     input_len: timing.InputLen = 1024,
     output_len: timing.OutputLen = 128,
-    prefix_len: Annotated[
-        int,
-        typer.Option("--prefix-len", "--random-prefix-len", min=0, help="Shared tokens in front."),
-    ] = 0,
+    prefix_len: timing.PrefixLen = 0,
     num_prompts: Annotated[int, typer.Option(min=1, help="Requests in all.")] = 1000,
     n: timing.Samples = 1,
     dataset_name: Annotated[str, typer.Option(hidden=True)] = "random",

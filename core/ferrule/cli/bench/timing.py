@@ -21,6 +21,9 @@ InputLen = Annotated[
 OutputLen = Annotated[
     int, typer.Option("--output-len", "--random-output-len", min=1, help="Tokens in each answer.")
 ]
+PrefixLen = Annotated[
+    int, typer.Option("--prefix-len", "--random-prefix-len", min=0, help="Shared tokens in front.")
+]
 Samples = Annotated[int, typer.Option("--n", min=1, help="Answers to each prompt.")]
 DisableDetokenize = Annotated[
     bool, typer.Option("--disable-detokenize", help="Leave out the making of text.")
