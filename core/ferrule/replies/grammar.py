@@ -38,10 +38,12 @@ def calls_grammar(
     def spelled(text: str) -> str:
         return _spelled(text, special)
 
-    def call(tool: Tool) -> str:
+    def call(index: int, tool: Tool) -> str:
         schema = _arguments(tool) if tool.strict or otherwise != "text" else {"type": "object"}
         if format.bare and isinstance(otherwise, dict):
             return _json(_call_object(tool.name, schema))
+        if format.bare and otherwise == "text":
+            return f'HEAD_{index} {_json(schema)} "}}"'
         head, tail = format.spell(tool.name)
         return f"{spelled(head)} {_json(schema)} {spelled(tail)}"
 
@@ -54,7 +56,7 @@ def calls_grammar(
     more = "" if single else f"({spelled(format.between)} call)*"
     rules += [
         f"calls: {spelled(format.before)} call {more} {spelled(format.after)}",
-        "call: " + "\n    | ".join(map(call, tools)),
+        "call: " + "\n    | ".join(call(index, tool) for index, tool in enumerate(tools)),
         f"SPACE: /{_BOUNDED_SPACE}/",
     ]
     return "\n".join(rules) + "\n"
@@ -73,16 +75,23 @@ def _text_rules(
         f"FREE: {free}",
         "ANY: /(?s:.*)/",
     ]
-    if format.bare:
-        names = " | ".join(_quoted(_quoted(tool.name)) for tool in tools)
-        keys = "|".join(ARGUMENT_KEYS)
-        rules += [
-            f'BARE_CALL: GAP "{{" GAP ("," GAP)? (/"({keys})"/ | NAME_MEMBER | TYPE_MEMBER)',
-            f'NAME_MEMBER: /"name"/ GAP ":" GAP ({names})',
-            'TYPE_MEMBER: /"type"/ GAP ":" GAP /"function"/',
-            f"GAP: /{_SPACE}*/",
-        ]
-    return rules
+    return rules + _bare_rules(tools) if format.bare else rules
+
+
+def _bare_rules(tools: Sequence[Tool]) -> list[str]:
+    """`BARE_CALL` is each start that the parser takes for a call's. A call's head is one lexeme,
+    which runs on past the point at which it can no longer be free text."""
+    names = [_quoted(json.dumps(tool.name, ensure_ascii=False)) for tool in tools]
+    keys = "|".join(ARGUMENT_KEYS)
+    return [
+        f'BARE_CALL: GAP "{{" GAP ("," GAP)? (/"({keys})"/ | NAME_MEMBER | TYPE_MEMBER)',
+        f'NAME_MEMBER: /"name"/ GAP ":" GAP ({" | ".join(names)})',
+        'TYPE_MEMBER: /"type"/ GAP ":" GAP /"function"/',
+        f"GAP: /{_SPACE}*/",
+        'BEFORE_NAME: SPACE? "{" SPACE? (/"type": ?"function",/ SPACE?)? /"name": ?/',
+        'AFTER_NAME: "," SPACE? /"parameters": ?/',
+        *(f"HEAD_{index}: BEFORE_NAME {name} AFTER_NAME" for index, name in enumerate(names)),
+    ]
 
 
 def _arguments(tool: Tool) -> Schema:
@@ -96,10 +105,12 @@ def _arguments(tool: Tool) -> Schema:
 
 def _call_object(name: str, arguments: Schema) -> Schema:
     """A bare call as one schema. The lexer never steps back, so a call and an answer that both
-    begin with a brace must be made of the same lexemes. `$id` keeps references within the tool."""
+    begin with a brace must be made of the same lexemes."""
+    # `$id` keeps references within the tool's schema, unless `$schema` names an older draft.
+    nested = {key: value for key, value in arguments.items() if key != "$schema"}
     return {
         "type": "object",
-        "properties": {"name": {"const": name}, "parameters": {"$id": "tool"} | arguments},
+        "properties": {"name": {"const": name}, "parameters": {"$id": "tool"} | nested},
         "required": ["name", "parameters"],
         "additionalProperties": False,
     }
@@ -117,4 +128,4 @@ def _spelled(text: str, special: dict[str, int]) -> str:
 
 def _quoted(text: str) -> str:
     """As a string of JSON, which is also one of Lark."""
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
