@@ -5,6 +5,9 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ferrule.async_llm import AsyncEngineArgs as AsyncEngineArgs
+    from ferrule.async_llm import AsyncLLM as AsyncLLM
+    from ferrule.errors import EngineDeadError as EngineDeadError
     from ferrule.errors import FerruleError as FerruleError
     from ferrule.inputs import TextPrompt as TextPrompt
     from ferrule.inputs import TokensPrompt as TokensPrompt
@@ -13,7 +16,9 @@ if TYPE_CHECKING:
     from ferrule.outputs import CompletionOutput as CompletionOutput
     from ferrule.outputs import RequestOutput as RequestOutput
     from ferrule.processors import AdapterLogitsProcessor as AdapterLogitsProcessor
+    from ferrule.sampling_params import RequestOutputKind as RequestOutputKind
     from ferrule.sampling_params import SamplingParams as SamplingParams
+    from ferrule.sampling_params import StructuredOutputsParams as StructuredOutputsParams
 
 __version__ = "0.1.0"
 
@@ -24,12 +29,17 @@ os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 # Names load on first use, so that `import ferrule` and a plugin's probe import no torch.
 _HOMES = {
     "AdapterLogitsProcessor": "processors",
+    "AsyncEngineArgs": "async_llm",
+    "AsyncLLM": "async_llm",
     "CompletionOutput": "outputs",
+    "EngineDeadError": "errors",
     "FerruleError": "errors",
     "LLM": "llm",
     "Logprob": "logprobs",
     "RequestOutput": "outputs",
+    "RequestOutputKind": "sampling_params",
     "SamplingParams": "sampling_params",
+    "StructuredOutputsParams": "sampling_params",
     "TextPrompt": "inputs",
     "TokensPrompt": "inputs",
 }

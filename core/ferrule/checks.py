@@ -52,7 +52,8 @@ def known_only(
 
 def refuse_unless_off(name: str, value: object, off: tuple[object, ...]) -> None:
     if value not in off:
-        raise FerruleError(f"ferrule does not support {name}={reprlib.repr(value)}: leave it out")
+        message = f"ferrule does not support {name}={reprlib.repr(value)}: leave it out"
+        raise FerruleError(message, name)
 
 
 def checked(name: str, value: object, annotation: Any) -> Any:
@@ -66,7 +67,8 @@ def checked(name: str, value: object, annotation: Any) -> Any:
             cause = str(error).replace("`", "").replace("null", "None")
     if choices := _choices(annotation):
         cause = f"{cause}; use one of {', '.join(map(repr, choices))}"
-    raise FerruleError(f"{name}={reprlib.repr(value)} is not valid: {cause[0].lower()}{cause[1:]}")
+    cause = cause[0].lower() + cause[1:]
+    raise FerruleError(f"{name}={reprlib.repr(value)} is not valid: {cause}", name)
 
 
 def _plain(value: Any) -> object:

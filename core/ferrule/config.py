@@ -2,18 +2,21 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
 
-from ferrule.checks import Count, Positive, check_fields, known_only
+from ferrule.checks import Count, Positive, check_fields, checked, known_only
+from ferrule.errors import FerruleError
 
 logger = logging.getLogger(__name__)
 
 Policy = Literal["fcfs", "priority", "prefill_first"]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
+ReasoningParser = Literal["auto", "none", "deepseek_r1", "deepseek_v3", "glm45", "qwen3"]
 
 # Options that only tune vLLM's insides.
 IGNORED = frozenset(
@@ -48,64 +51,98 @@ ABSENT: dict[str, tuple[object, ...]] = {
     "quantization": (None,),
     "runner": ("auto", "generate"),
     "speculative_config": (None,),
+    "structured_outputs_config": (None,),
     "tensor_parallel_size": (1,),
     "tokenizer_mode": ("auto", "hf"),
 }
 
 
-def _help(text: str) -> Meta:
+def described(text: str) -> Meta:
     return Meta(description=text)
+
+
+class _Profiling(msgspec.Struct):
+    torch_profiler_dir: str
+    profiler: Literal["torch"] = "torch"
 
 
 class EngineConfig(msgspec.Struct, kw_only=True):
     """Where None is the default, the model or the platform decides."""
 
-    model: Annotated[str, Meta(min_length=1), _help("A folder or a Hugging Face repository.")]
-    revision: Annotated[str | None, _help("The model's branch, tag or commit.")] = None
-    download_dir: Annotated[str | None, _help("Where downloads are kept.")] = None
-    hf_token: Annotated[str | bool | None, _help("A token for gated repositories.")] = None
-    hf_overrides: Annotated[dict[str, Any] | None, _help("Replaces fields of config.json.")] = None
+    model: Annotated[str, Meta(min_length=1), described("A folder or a Hugging Face repository.")]
+    revision: Annotated[str | None, described("The model's branch, tag or commit.")] = None
+    download_dir: Annotated[str | None, described("Where downloads are kept.")] = None
+    hf_token: Annotated[str | bool | None, described("A token for gated repositories.")] = None
+    hf_overrides: Annotated[dict[str, Any] | None, described("Replaces fields of config.json.")] = (
+        None
+    )
     load_format: Annotated[
-        Literal["auto", "safetensors", "dummy"], _help("'dummy' makes up random weights.")
+        Literal["auto", "safetensors", "dummy"], described("'dummy' makes up random weights.")
     ] = "auto"
-    dtype: Annotated[DType, _help("Of the weights, activations and cache.")] = "auto"
+    dtype: Annotated[DType, described("Of the weights, activations and cache.")] = "auto"
 
-    tokenizer: Annotated[str | None, _help("Another folder or repository to take it from.")] = None
-    tokenizer_revision: Annotated[str | None, _help("The tokenizer's revision.")] = None
-    skip_tokenizer_init: Annotated[bool, _help("Take and give token ids only.")] = False
-    trust_remote_code: Annotated[bool, _help("Run the checkpoint's tokenizer code.")] = False
+    tokenizer: Annotated[str | None, described("Another folder or repository to take it from.")] = (
+        None
+    )
+    tokenizer_revision: Annotated[str | None, described("The tokenizer's revision.")] = None
+    skip_tokenizer_init: Annotated[bool, described("Take and give token ids only.")] = False
+    trust_remote_code: Annotated[bool, described("Run the checkpoint's tokenizer code.")] = False
 
-    platform: Annotated[str | None, _help("The plugin to use, not the best one found.")] = None
-    enforce_eager: Annotated[bool, _help("Capture no graphs.")] = False
+    platform: Annotated[str | None, described("The plugin to use, not the best one found.")] = None
+    enforce_eager: Annotated[bool, described("Capture no graphs.")] = False
     gpu_memory_utilization: Annotated[
-        float, Meta(gt=0, le=1), _help("The share of the device's memory to use.")
+        float, Meta(gt=0, le=1), described("The share of the device's memory to use.")
     ] = 0.9
-    kv_cache_memory_bytes: Annotated[Positive | None, _help("The KV cache's size.")] = None
+    kv_cache_memory_bytes: Annotated[Positive | None, described("The KV cache's size.")] = None
 
-    max_model_len: Annotated[Positive | None, _help("The most tokens in a request.")] = None
-    max_num_seqs: Annotated[Positive | None, _help("The most requests in a step.")] = None
-    max_num_batched_tokens: Annotated[Positive | None, _help("The most tokens in a step.")] = None
-    enable_prefix_caching: Annotated[bool, _help("Compute a repeated prefix once.")] = True
-    scheduling_policy: Annotated[Policy, _help("Which request goes first.")] = "fcfs"
-    async_scheduling: Annotated[bool, _help("Plan a step while the last one runs.")] = True
+    max_model_len: Annotated[Positive | None, described("The most tokens in a request.")] = None
+    max_num_seqs: Annotated[Positive | None, described("The most requests in a step.")] = None
+    max_num_batched_tokens: Annotated[Positive | None, described("The most tokens in a step.")] = (
+        None
+    )
+    enable_prefix_caching: Annotated[bool, described("Compute a repeated prefix once.")] = True
+    scheduling_policy: Annotated[Policy, described("Which request goes first.")] = "fcfs"
+    async_scheduling: Annotated[bool, described("Plan a step while the last one runs.")] = True
 
-    seed: Annotated[Count, _help("Seeds the requests that bring no seed.")] = 0
+    seed: Annotated[Count, described("Seeds the requests that bring no seed.")] = 0
     generation_config: Annotated[
-        Literal["auto", "vllm"], _help("'vllm' ignores the checkpoint's sampling defaults.")
+        Literal["auto", "vllm"], described("'vllm' ignores the checkpoint's sampling defaults.")
     ] = "auto"
     override_generation_config: Annotated[
-        dict[str, Any] | None, _help("Replaces the checkpoint's sampling defaults.")
+        dict[str, Any] | None, described("Replaces the checkpoint's sampling defaults.")
     ] = None
     max_logprobs: Annotated[
-        int, Meta(ge=-1), _help("The most log-probabilities for a token; -1 for no limit.")
+        int, Meta(ge=-1), described("The most log-probabilities for a token; -1 for no limit.")
     ] = 20
-    logprobs_mode: Annotated[LogprobsMode, _help("What `logprobs` reports.")] = "raw_logprobs"
+    logprobs_mode: Annotated[LogprobsMode, described("What `logprobs` reports.")] = "raw_logprobs"
     logits_processors: Annotated[
-        list[Any] | None, _help("Logits processor classes, or names such as 'module:Class'.")
+        list[Any] | None, described("Logits processor classes, or names such as 'module:Class'.")
+    ] = None
+
+    reasoning_parser: Annotated[
+        ReasoningParser, described("Whether the model thinks in <think> tags before it answers.")
+    ] = "auto"
+
+    step_timeout: Annotated[
+        float,
+        Meta(gt=0),
+        described("Seconds after which a step in a child process counts as hung."),
+    ] = 300
+    profiler_config: Annotated[
+        dict[str, Any] | None, described('As {"torch_profiler_dir": FOLDER}, allows profiling.')
     ] = None
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.profiler_config is not None:
+            given = known_only(_Profiling, self.profiler_config, {})
+            checked("profiler_config", given, _Profiling)
+
+    @property
+    def trace_folder(self) -> Path:
+        if self.profiler_config is None:
+            raise FerruleError('profiling needs profiler_config={"torch_profiler_dir": FOLDER}')
+        return Path(self.profiler_config["torch_profiler_dir"]).expanduser()
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:

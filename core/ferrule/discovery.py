@@ -13,10 +13,13 @@ import pluggy
 
 from ferrule.errors import FerruleError, describe
 from ferrule.hooks import API_VERSION, Hooks, Probe
+from ferrule.processors import resolve_processors
 
 if TYPE_CHECKING:
     from ferrule.backend import Platform
+    from ferrule.config import EngineConfig
     from ferrule.processors import AdapterLogitsProcessor
+    from ferrule.replies import ToolFormat
 
 logger = logging.getLogger(__name__)
 
@@ -109,8 +112,13 @@ class Plugins:
             platform.kernels = (*kernels, *platform.kernels)
         return platform
 
-    def logits_processors(self) -> list[type[AdapterLogitsProcessor]]:
-        return [cls for found in self._manager.hook.ferrule_logits_processors() for cls in found]
+    def logits_processors(self, config: EngineConfig) -> list[type[AdapterLogitsProcessor]]:
+        """The plugins', then the user's."""
+        found = [cls for each in self._manager.hook.ferrule_logits_processors() for cls in each]
+        return found + resolve_processors(config.logits_processors or ())
+
+    def tool_formats(self) -> list[type[ToolFormat]]:
+        return [cls for each in self._manager.hook.ferrule_tool_formats() for cls in each]
 
     def _load(self, point: EntryPoint) -> Plugin:
         package = f"{point.dist.name} {point.dist.version}" if point.dist else point.module

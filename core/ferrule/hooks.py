@@ -11,6 +11,7 @@ import pluggy
 if TYPE_CHECKING:
     from ferrule.backend import Kernel, Platform
     from ferrule.processors import AdapterLogitsProcessor
+    from ferrule.replies import ToolFormat
 
 __all__ = ["API_VERSION", "Probe", "hookimpl"]
 
@@ -60,4 +61,9 @@ class Hooks:
     @_hookspec
     def ferrule_logits_processors(self) -> Sequence[type[AdapterLogitsProcessor]]:
         """Logits processors to add to every engine."""
+        raise NotImplementedError
+
+    @_hookspec
+    def ferrule_tool_formats(self) -> Sequence[type[ToolFormat]]:
+        """Ways in which models write tool calls, for the server to try before its own."""
         raise NotImplementedError

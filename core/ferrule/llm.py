@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ferrule.checks import refuse_unless_off
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
-from ferrule.frontend.chat import Message, render_chat
+from ferrule.frontend.chat import Message, render_prompt
 from ferrule.frontend.generation import Generation
 from ferrule.frontend.pipeline import Pipeline
 from ferrule.frontend.prompts import Tokenization, as_batch
@@ -113,11 +113,8 @@ class LLM:
         **template_options: Any,
     ) -> TokensPrompt:
         """The prompt that `chat` makes of one conversation, for `generate` or `stream`."""
-        options = {"add_generation_prompt": True, **template_options}
-        text = render_chat(self._pipeline.tokenizer, messages, **options)
-        tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}
-        token_ids = self._pipeline.prompts.encode(text, Tokenization.from_kwargs(tokenization))
-        return {"prompt": text, "prompt_token_ids": token_ids}
+        reader = self._pipeline.intake.prompts
+        return render_prompt(reader, messages, tokenization_kwargs, template_options)
 
     @property
     def limits(self) -> Limits:
@@ -125,17 +122,22 @@ class LLM:
         return self._pipeline.executor.limits
 
     def get_tokenizer(self) -> Tokenizer:
-        if self._pipeline.tokenizer is None:
-            raise FerruleError("with skip_tokenizer_init there is no tokenizer")
-        return self._pipeline.tokenizer
+        return self._pipeline.intake.require_tokenizer()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a request without parameters uses: the checkpoint's generation config."""
-        return self._pipeline.default_params.clone()
+        return self._pipeline.intake.default_params.clone()
 
     def reset_prefix_cache(self) -> bool:
         self._pipeline.reset_prefix_cache()
         return True
+
+    def start_profile(self) -> None:
+        """Traces all that follows, into the folder that `profiler_config` names."""
+        self._pipeline.executor.profiler.start()
+
+    def stop_profile(self) -> None:
+        self._pipeline.executor.profiler.stop()
 
     def _check(
         self,
@@ -145,8 +147,8 @@ class LLM:
         tokenization: Mapping[str, Any] | None,
     ) -> list[Generation]:
         batch = as_batch(prompts)
-        default = self._pipeline.default_params
-        return self._pipeline.check(
+        default = self._pipeline.intake.default_params
+        return self._pipeline.intake.check(
             batch,
             _one_each("sampling_params", default if params is None else params, len(batch)),
             _one_each("priority", 0 if priority is None else priority, len(batch)),

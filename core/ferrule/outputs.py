@@ -1,6 +1,7 @@
 """Results, in the shapes that vLLM gives them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from ferrule.logprobs import TokenLogprobs
 from ferrule.protocol import FinishReason
@@ -20,6 +21,11 @@ class CompletionOutput:
     def finished(self) -> bool:
         return self.finish_reason is not None
 
+    def followed_by(self, new: Self) -> Self:
+        text, token_ids = self.text + new.text, self.token_ids + new.token_ids
+        logprobs = None if self.logprobs is None else self.logprobs + (new.logprobs or [])
+        return replace(new, text=text, token_ids=token_ids, logprobs=logprobs)
+
 
 @dataclass
 class RequestOutput:
@@ -32,3 +38,12 @@ class RequestOutput:
     num_cached_tokens: int | None = None
     metrics: None = None
     lora_request: None = None
+
+    def followed_by(self, new: Self) -> Self:
+        """All of both, where `new` holds what came after this."""
+        samples = {each.index: each for each in self.outputs}
+        for each in new.outputs:
+            samples[each.index] = (
+                samples[each.index].followed_by(each) if each.index in samples else each
+            )
+        return replace(new, outputs=[samples[index] for index in sorted(samples)])

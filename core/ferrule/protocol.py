@@ -1,6 +1,6 @@
 """What the frontend, the engine and the worker say to each other, as plain typed data."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from msgspec import Struct
@@ -24,6 +24,27 @@ class Limits(Struct, frozen=True):
     """The blocks that requests may use are numbered from 0. Padding has its own, after them."""
 
 
+class Grammar:
+    """In llguidance's syntax. Only the source travels, and each process compiles its own."""
+
+    def __init__(self, source: str, matcher: Any = None) -> None:
+        self.source = source
+        self.matcher = matcher
+        """At the start of the grammar, and shared: a request follows a copy."""
+
+
+class Thinking(Struct, frozen=True):
+    """The thought that may come before an answer. A grammar binds only what follows it."""
+
+    start_id: int
+    end_id: int
+    gap_ids: tuple[int, ...]
+    """The line breaks that a model likes to put around a thought."""
+    is_open: bool = False
+    """The prompt has begun the thought. Otherwise the first token may."""
+    budget: int | None = None
+
+
 class Request(Struct, frozen=True):
     """One sequence to generate, already checked."""
 
@@ -37,6 +58,8 @@ class Request(Struct, frozen=True):
     bad_words: tuple[tuple[int, ...], ...] = ()
     priority: int = 0
     cache_salt: str | None = None
+    grammar: Grammar | None = None
+    thinking: Thinking | None = None
 
     @property
     def ending_token_ids(self) -> frozenset[int]:
@@ -108,4 +131,16 @@ class EngineOutput(Struct, frozen=True):
     logprobs: Logprobs | None
     prompt_logprobs: dict[int, tuple[int, Logprobs]]
     num_cached_tokens: dict[int, int]
+    """Of the requests that the step admitted."""
     finished: dict[int, Finish]
+    launched_at: float
+    """By `time.monotonic`, which all of a host's processes share."""
+
+
+class Load(Struct, frozen=True):
+    num_running: int = 0
+    num_waiting: int = 0
+    cache_usage: float = 0.0
+    """The share of the blocks that requests hold."""
+    num_preemptions: int = 0
+    """Since the start."""

@@ -1,6 +1,7 @@
 """How one request is sampled and when it stops."""
 
 import copy
+import enum
 from typing import Annotated, Any, Self
 
 import msgspec
@@ -21,7 +22,9 @@ _ABSENT: dict[str, tuple[object, ...]] = {
     "flat_logprobs": (False,),
     "guided_decoding": (None,),
     "logits_processors": (None, []),
-    "structured_outputs": (None,),
+    "logprob_token_ids": (None,),
+    "repetition_detection": (None,),
+    "structural_tag": (None,),
     "truncate_prompt_tokens": (None,),
 }
 
@@ -29,6 +32,40 @@ _ABSENT: dict[str, tuple[object, ...]] = {
 class _ExplainsUnknownNames(msgspec.StructMeta):
     def __call__(cls, **given: Any) -> Any:  # noqa: N805
         return super().__call__(**known_only(cls, given, _ABSENT))
+
+
+class RequestOutputKind(enum.Enum):
+    """What each result of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+class StructuredOutputsParams(
+    msgspec.Struct, metaclass=_ExplainsUnknownNames, kw_only=True, forbid_unknown_fields=True
+):
+    """The form that an answer must take: exactly one of the first five."""
+
+    json: str | dict[str, Any] | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None
+
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        forms = self.json, self.json_object or None, self.regex, self.choice, self.grammar
+        if sum(form is not None for form in forms) != 1:
+            raise FerruleError(
+                "structured_outputs takes exactly one of json, json_object, regex, choice and "
+                "grammar",
+                "structured_outputs",
+            )
 
 
 class SamplingParams(
@@ -50,6 +87,8 @@ class SamplingParams(
     logit_bias: dict[int, Annotated[float, Meta(le=1e20)]] | None = None
     allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
     bad_words: _Texts | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: _CountOrAll | None = None
     extra_args: dict[str, Any] | None = None
 
     max_tokens: Positive | None = 16
@@ -64,6 +103,7 @@ class SamplingParams(
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
         if isinstance(self.logit_bias, dict):  # JSON has only strings for keys
@@ -71,17 +111,24 @@ class SamplingParams(
         check_fields(self)
         if self.seed == -1:
             self.seed = None
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
         if isinstance(self.stop, str):
             self.stop = [self.stop]
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise FerruleError(
                 f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}: "
-                "raise max_tokens"
+                "raise max_tokens",
+                "min_tokens",
             )
+        if self.structured_outputs and self.min_tokens:
+            message = "a structured answer ends when it is complete: leave out min_tokens"
+            raise FerruleError(message, "min_tokens")
         if self.stop and not self.detokenize:
             raise FerruleError("stop strings are matched in text, so they need detokenize=True")
         if self.n > 1 and self.greedy:
-            raise FerruleError(f"n={self.n} greedy samples would be equal: raise the temperature")
+            message = f"n={self.n} greedy samples would be equal: raise the temperature"
+            raise FerruleError(message, "n")
 
     @property
     def greedy(self) -> bool:

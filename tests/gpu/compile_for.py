@@ -126,7 +126,7 @@ def describe(kernel, constants):
 
 def main(target, name=None, *only):
     platform = absent_platform(target)
-    shapes = [s for s in Shapes(2048, 512, 32768).sample() if not only or str(s.tokens) in only]
+    shapes = [s for s in Shapes(2048, 512, 32768).every() if not only or str(s.tokens) in only]
     for model in [MODELS[name]] if name else MODELS.values():
         for shape in shapes:
             run_attention(model.attention(), shape, platform)

@@ -11,7 +11,7 @@ from tests.gpu import rig
 from tests.gpu.models import MODELS
 from tests.rocm.cards import TARGETS
 
-SHAPES = list(Shapes(2048, 512, 32768).sample())
+SHAPES = list(Shapes(2048, 512, 32768).every())
 CASES = list(itertools.product(TARGETS.values(), MODELS.values(), SHAPES))
 
 

@@ -1,7 +1,6 @@
 """Short ways to start an `LLM`, make its requests and read its answers."""
 
 import random
-from dataclasses import replace
 
 from transformers import AutoConfig
 
@@ -58,21 +57,12 @@ def complete(llm, params, prompt="the cat sat on"):
 
 def joined(deltas):
     """What `generate` would have returned, from all that `stream` yielded."""
-    outputs, completions = {}, {}
+    outputs = {}
     for delta in deltas:
-        outputs[delta.request_id] = delta
-        samples = completions.setdefault(delta.request_id, {})
-        for new in delta.outputs:
-            if old := samples.get(new.index):
-                assert not old.finished(), "a completion went on after its finish reason"
-                new = replace(
-                    new,
-                    text=old.text + new.text,
-                    token_ids=old.token_ids + new.token_ids,
-                    logprobs=old.logprobs and old.logprobs + new.logprobs,
-                )
-            samples[new.index] = new
-    return [
-        replace(outputs[id_], outputs=[completions[id_][i] for i in sorted(completions[id_])])
-        for id_ in sorted(outputs, key=int)
-    ]
+        if old := outputs.get(delta.request_id):
+            ended = {each.index for each in old.outputs if each.finished()}
+            assert ended.isdisjoint(each.index for each in delta.outputs), (
+                "it went on after its end"
+            )
+        outputs[delta.request_id] = old.followed_by(delta) if old else delta
+    return [outputs[id_] for id_ in sorted(outputs, key=int)]

@@ -54,6 +54,15 @@ class Sampler(Kernel[SamplerSpec]):
             scores = logits if raw is None else raw
         return Sampled(token_ids, self.report(scores, token_ids, sampling.num_logprobs))
 
+    def restrict(self, logits: Tensor, masks: Tensor) -> Tensor:
+        """A copy with minus infinity for the tokens that a grammar forbids. It precedes the call.
+
+        Token t of row r is allowed if bit t % 32 of the int32 `masks[r, t // 32]` is set.
+        """
+        bits = 1 << torch.arange(32, dtype=torch.int32, device=masks.device)
+        forbidden = (masks[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
+        return logits.masked_fill(forbidden, -torch.inf)
+
     def adjust(self, scores: Tensor, by: Adjustments) -> Tensor:
         """The bias, then the penalties. Only the repetition penalty counts the prompt."""
         scores = scores + by.bias[by.rows]

@@ -1,5 +1,6 @@
 """The loop: plan the next step while the device runs this one, then take in its tokens."""
 
+import time
 from collections import deque
 from typing import NamedTuple, Protocol
 
@@ -8,12 +9,13 @@ from numpy.typing import NDArray
 
 from ferrule.config import EngineConfig
 from ferrule.engine.scheduler import Scheduler
+from ferrule.phases import phase
 from ferrule.protocol import EngineOutput, Finish, Ints, Limits, Request, StepPlan, StepResult
 
 _NO_TOKEN = Finish(
     "error",
-    "no token can be sampled: the logits are NaN, infinite or all forbidden. Check the weights and "
-    "any logits processor, and in float16 try another dtype",
+    "no token can be sampled: the logits are NaN, infinite or all forbidden. Check the weights, "
+    "and what the request or a logits processor forbids. In float16, try another dtype",
 )
 
 
@@ -37,6 +39,7 @@ class _Flight(NamedTuple):
     rows: Ints
     request_ids: NDArray[np.int64]
     num_cached_tokens: dict[int, int]
+    launched_at: float
 
 
 class Engine:
@@ -64,21 +67,28 @@ class Engine:
         """Waits for the oldest step, with the next one queued behind it. Call only while busy."""
         while len(self._flights) < self._depth:
             # A request cannot be preempted while a token of its own is still on the device.
-            if (plan := self.scheduler.plan(may_preempt=not self._flights)) is None:
+            with phase("schedule"):
+                plan = self.scheduler.plan(may_preempt=not self._flights)
+            if plan is None:
                 break
             self._flights.append(self._launch(plan))
-        return self._land(self._flights.popleft())
+        flight = self._flights.popleft()
+        with phase("wait"):
+            result = flight.future.wait()
+        with phase("update"):
+            return self._land(flight, result)
 
     def _launch(self, plan: StepPlan) -> _Flight:
-        future, running = self._executor.submit(plan), self.scheduler.running
+        now, running = time.monotonic(), self.scheduler.running
+        future = self._executor.submit(plan)
         indices = (running.computed[plan.rows] >= running.prefill[plan.rows]).nonzero()[0]
         rows = plan.rows[indices]
         starts = plan.starts[len(plan.rows) - len(plan.admitted) :].tolist()
         cached = {new.request.id: start for new, start in zip(plan.admitted, starts, strict=True)}
-        return _Flight(future, indices, rows, running.request_ids[rows], cached)
+        return _Flight(future, indices, rows, running.request_ids[rows], cached, now)
 
-    def _land(self, flight: _Flight) -> EngineOutput:
-        result, running = flight.future.wait(), self.scheduler.running
+    def _land(self, flight: _Flight, result: StepResult) -> EngineOutput:
+        running = self.scheduler.running
         finished = {id_: Finish("error", message) for id_, message in result.errors.items()}
         for request_id in flight.request_ids[result.token_ids[flight.indices] < 0].tolist():
             finished.setdefault(request_id, _NO_TOKEN)
@@ -105,6 +115,7 @@ class Engine:
             result.prompt_logprobs,
             flight.num_cached_tokens,
             finished,
+            flight.launched_at,
         )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from ferrule.config import Policy
 from ferrule.engine.blocks import BlockKeys, BlockPool
 from ferrule.engine.sequences import Running, Sequence
-from ferrule.protocol import Admission, Ints, Limits, Request, StepPlan
+from ferrule.protocol import Admission, Ints, Limits, Load, Request, StepPlan
 
 # A request is admitted only if every running one can then grow by this many tokens. Otherwise a
 # full cache would resume requests only to evict them again.
@@ -23,6 +23,11 @@ class Scheduler:
         self.num_preemptions = 0
         self._waiting: list[tuple[tuple[int, int], int]] = []  # a heap of (rank, request id)
         self._arrivals = 0
+
+    @property
+    def load(self) -> Load:
+        running, usage = len(self.running.rows), 1 - self.pool.num_free / self.limits.num_blocks
+        return Load(running, len(self.sequences) - running, usage, self.num_preemptions)
 
     def add(self, request: Request) -> None:
         self._arrivals += 1

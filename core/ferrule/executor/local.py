@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ferrule.processors import AdapterLogitsProcessor
 from ferrule.protocol import StepPlan
 from ferrule.worker.pending import Pending
+from ferrule.worker.profiler import Profiler
 from ferrule.worker.worker import Worker
 
 
@@ -12,12 +13,14 @@ class LocalExecutor:
     def __init__(self, worker: Worker, processors: Sequence[type[AdapterLogitsProcessor]]) -> None:
         self.worker = worker
         self.runner, self.limits = worker.start(processors)
+        self.profiler = Profiler(worker.config)
 
     def submit(self, plan: StepPlan) -> Pending:
         return self.runner.submit(plan)
 
     def close(self) -> None:
         """Gives the device's memory back."""
+        self.profiler.stop()
         platform = self.worker.platform
         platform.module.synchronize(platform.device)
         del self.worker, self.runner

@@ -1,20 +1,33 @@
-"""From a conversation to the text of a prompt."""
+"""From a conversation to a prompt."""
 
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ferrule.errors import FerruleError, describe
+from ferrule.frontend.prompts import PromptReader, Tokenization
+from ferrule.inputs import TokensPrompt
 from ferrule.tokens.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 
 
-def render_chat(tokenizer: Tokenizer | None, messages: Sequence[Message], **options: Any) -> str:
-    """`options` are those of `apply_chat_template`, which renders in Jinja's sandbox.
+def render_prompt(
+    reader: PromptReader,
+    messages: Sequence[Message],
+    tokenization: Mapping[str, Any] | None,
+    options: Mapping[str, Any],
+) -> TokensPrompt:
+    """`options` are those of `apply_chat_template`, which renders in Jinja's sandbox."""
+    text = _render(reader.tokenizer, messages, {"add_generation_prompt": True, **options})
+    # The template has written the special tokens.
+    how = Tokenization.from_kwargs({"add_special_tokens": False, **(tokenization or {})})
+    return {"prompt": text, "prompt_token_ids": reader.encode(text, how)}
 
-    The text has its special tokens already, so it must be tokenised without adding any.
-    """
+
+def _render(
+    tokenizer: Tokenizer | None, messages: Sequence[Message], options: dict[str, Any]
+) -> str:
     if tokenizer is None:
         raise FerruleError("chat needs a tokenizer: leave out skip_tokenizer_init")
     if not (options.get("chat_template") or tokenizer.chat_template):
@@ -30,7 +43,8 @@ def render_chat(tokenizer: Tokenizer | None, messages: Sequence[Message], **opti
         conversation = [_for_template(message) for message in messages]
         text: str = tokenizer.apply_chat_template(conversation, **options | {"tokenize": False})
     except Exception as error:
-        raise FerruleError(f"cannot render the conversation: {describe(error)}") from None
+        message = f"cannot render the conversation: {describe(error)}"
+        raise FerruleError(message, "messages") from None
     return text
 
 

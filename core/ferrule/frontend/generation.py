@@ -97,6 +97,10 @@ class Generation:
         self.num_open = len(completions)
 
     @property
+    def requests(self) -> list[Request]:
+        return [completion.request for completion in self.completions]
+
+    @property
     def finished(self) -> bool:
         return self.num_open == 0
 

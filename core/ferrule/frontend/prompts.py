@@ -47,7 +47,7 @@ def as_batch(prompts: object) -> Sequence[object]:
 
 class PromptReader:
     def __init__(self, tokenizer: Tokenizer | None, limits: Limits) -> None:
-        self._tokenizer, self._limits = tokenizer, limits
+        self.tokenizer, self._limits = tokenizer, limits
 
     def read(self, prompt: object, options: Tokenization) -> Prompt:
         given = _as_dictionary(prompt)
@@ -71,7 +71,7 @@ class PromptReader:
         return slice(-(self._limits.max_model_len - 1 if count == -1 else count), None)
 
     def encode(self, text: str, options: Tokenization) -> list[int]:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             raise FerruleError("with skip_tokenizer_init there is no tokenizer: give token ids")
         most = MAX_CHARACTERS_A_TOKEN * max(self._limits.max_model_len, 1024)
         if len(text) > most and self._kept(options) is None:
@@ -80,7 +80,7 @@ class PromptReader:
             text.encode()
         except ValueError as error:
             raise FerruleError(f"the prompt cannot be tokenised: {describe(error)}") from None
-        return self._tokenizer.encode(
+        return self.tokenizer.encode(
             text[-most:], add_special_tokens=options.add_special_tokens, verbose=False
         )
 
@@ -95,15 +95,16 @@ class PromptReader:
         except (TypeError, struct.error) as error:
             raise FerruleError(f"a prompt is text or a list of token ids ({error})") from None
         if not len(token_ids):
-            raise FerruleError("the prompt is empty: give it at least one token")
+            raise FerruleError("the prompt is empty: give it at least one token", "prompt")
         extremes = int(token_ids.min()), int(token_ids.max())
-        check_token_ids("the prompt", extremes, self._limits.vocab_size)
+        check_token_ids("prompt", extremes, self._limits.vocab_size)
         return token_ids.astype(np.int32), listed
 
     def _too_long(self, size: str) -> FerruleError:
         return FerruleError(
-            f"the prompt has {size}, which leaves no room for an answer within max_model_len="
-            f"{self._limits.max_model_len}: shorten it, or raise max_model_len"
+            f"the prompt has {size}, which leaves no room for an answer within the maximum context "
+            f"length, max_model_len={self._limits.max_model_len}: shorten it, or raise that",
+            "prompt",
         )
 
 
@@ -120,9 +121,9 @@ def _as_dictionary(prompt: object) -> dict[str, Any]:
     return given
 
 
-def check_token_ids(what: str, token_ids: Sequence[int], vocab_size: int) -> None:
+def check_token_ids(field: str, token_ids: Sequence[int], vocab_size: int) -> None:
     for token_id in token_ids:
         if not 0 <= token_id < vocab_size:
-            raise FerruleError(
-                f"{what} has token id {token_id}, but the model's ids are 0 to {vocab_size - 1}"
-            )
+            what, last = "the prompt" if field == "prompt" else field, vocab_size - 1
+            message = f"{what} has token id {token_id}, but the model's ids are 0 to {last}"
+            raise FerruleError(message, field)

@@ -12,6 +12,7 @@ import msgspec
 from ferrule.checks import checked
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
+from ferrule.frontend.guidance import Guidance
 from ferrule.frontend.prompts import Prompt, check_token_ids
 from ferrule.processors import AdapterLogitsProcessor
 from ferrule.protocol import Limits, Request
@@ -62,23 +63,29 @@ class RequestMaker:
         config: EngineConfig,
         limits: Limits,
         tokenizer: Tokenizer | None,
-        eos_token_ids: set[int],
+        eos_token_ids: frozenset[int],
         processors: Sequence[type[AdapterLogitsProcessor]],
+        guidance: Guidance,
     ) -> None:
-        self._config, self._limits = config, limits
-        self._tokenizer, self._processors = tokenizer, processors
-        self._eos = frozenset(id_ for id_ in eos_token_ids if 0 <= id_ < limits.vocab_size)
+        self._config, self._limits, self._eos = config, limits, eos_token_ids
+        self._tokenizer, self._processors, self._guidance = tokenizer, processors, guidance
         self._ids = itertools.count()
         self._random = random.Random(config.seed)
         self._last_words: tuple[list[str], tuple[tuple[int, ...], ...]] = [], ()
 
-    def make(self, prompt: Prompt, given: SamplingParams, priority: int) -> list[Request]:
-        """One request for each of the `n` samples."""
+    def make(
+        self, prompt: Prompt, given: SamplingParams, priority: int, is_chat: bool
+    ) -> list[Request]:
+        """One request for each of the `n` samples. Several threads may call at once."""
         if checked("priority", priority, int) and self._config.scheduling_policy != "priority":
-            raise FerruleError("a priority takes effect only with scheduling_policy='priority'")
+            message = "a priority takes effect only with scheduling_policy='priority'"
+            raise FerruleError(message, "priority")
         params, limit = self._checked(given), self._limits.max_model_len
         max_length = min(len(prompt.token_ids) + (params.max_tokens or limit), limit)
         bad_words = self._bad_words(params)
+        grammar, thinking = self._guidance.of(prompt, params, is_chat)
+        if grammar:  # it stands for these from here on, and nothing can follow its end
+            params.structured_outputs, params.ignore_eos = None, False
         requests = [
             Request(
                 next(self._ids),
@@ -91,6 +98,8 @@ class RequestMaker:
                 bad_words,
                 int(priority),
                 prompt.cache_salt,
+                grammar,
+                thinking,
             )
             for index in range(params.n)
         ]
@@ -113,7 +122,8 @@ class RequestMaker:
                 if count > self._config.max_logprobs >= 0:
                     raise FerruleError(
                         f"{name}={getattr(params, name)} is more than max_logprobs="
-                        f"{self._config.max_logprobs}: ask for fewer, or raise max_logprobs"
+                        f"{self._config.max_logprobs}: ask for fewer, or raise max_logprobs",
+                        name,
                     )
                 setattr(params, name, count)
         if self._tokenizer is None and (params.stop or params.bad_words):
@@ -125,14 +135,17 @@ class RequestMaker:
     def _bad_words(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
         if not params.bad_words or self._tokenizer is None:
             return ()
-        if params.bad_words != self._last_words[0]:  # a batch usually shares one list
-            self._last_words = params.bad_words, self._spell(self._tokenizer, params.bad_words)
-        return self._last_words[1]
+        words, spelled = self._last_words
+        if params.bad_words != words:  # a batch usually shares one list
+            spelled = self._spell(self._tokenizer, params.bad_words)
+            self._last_words = params.bad_words, spelled
+        return spelled
 
     def _spell(self, tokenizer: Tokenizer, bad_words: list[str]) -> tuple[tuple[int, ...], ...]:
         """Each as it is spelled at the start of a text, and after a space."""
         if not all(word.strip() for word in bad_words):
-            raise FerruleError("bad_words has a word that is only white space: remove it")
+            message = "bad_words has a word that is only white space: remove it"
+            raise FerruleError(message, "bad_words")
         spellings = [space + word.lstrip() for word in bad_words for space in ("", " ")]
         words = tokenizer(spellings, add_special_tokens=False)["input_ids"]
         vocab_size = self._limits.vocab_size

@@ -63,6 +63,13 @@ def _compare(trial: Trial, result: Result, kernel: Sampler) -> None:
         token_ids = torch.randint(spec.vocab_size, (len(logits),))
         found = kernel.report(trial.upload(logits), trial.upload(token_ids), 40)
         _check_report(result, spec, found, logits, token_ids, 40)
+    with trial.report.case(result, f"{label(spec)}, a grammar's masks"):
+        size = len(logits), -(-spec.vocab_size // 32)
+        masks, uploaded = torch.randint(-(2**31), 2**31, size).int(), trial.upload(logits)
+        restricted = kernel.restrict(uploaded, trial.upload(masks)).cpu()
+        expected = Sampler(spec, HOST).restrict(logits, masks)
+        require(torch.equal(restricted.float(), expected.float()), "it forbade other tokens")
+        require(torch.equal(uploaded.cpu(), logits), "it changed the logits")
     with trial.report.case(result, f"{label(spec)}, the ends of the random range"):
         ends = (torch.arange(len(logits)) % 2) * (1 - 2**-24)
         _draw(trial, kernel, logits, dataclasses.replace(everything, uniform=ends))

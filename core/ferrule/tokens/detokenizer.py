@@ -1,5 +1,7 @@
 """Text from tokens, one token at a time."""
 
+from collections.abc import Set
+
 from ferrule.tokens.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
@@ -10,8 +12,9 @@ _MAX_PENDING = 16
 class Vocabulary:
     """The text that tokens add when they follow other text. Shared by all requests."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
-        self._tokenizer, self._skip = tokenizer, skip_special_tokens
+    def __init__(self, tokenizer: Tokenizer, skipped: Set[int] = frozenset()) -> None:
+        """The `skipped` tokens have no text."""
+        self._tokenizer, self._skipped = tokenizer, skipped
         # SentencePiece drops the space that begins a text, so tokens are decoded after an anchor.
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False)
         self._anchor_length = len(self._decode(self._anchor))
@@ -26,9 +29,8 @@ class Vocabulary:
         return self._decode(self._anchor + token_ids)[self._anchor_length :]
 
     def _decode(self, token_ids: list[int]) -> str:
-        text: str = self._tokenizer.decode(
-            token_ids, skip_special_tokens=self._skip, clean_up_tokenization_spaces=False
-        )
+        shown = [token_id for token_id in token_ids if token_id not in self._skipped]
+        text: str = self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
         return text
 
 

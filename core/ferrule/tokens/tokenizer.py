@@ -35,3 +35,15 @@ def load_tokenizer(config: EngineConfig, model_folder: Path, model_type: str) ->
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise FerruleError(f"{name} has no tokenizer files: {remedy}")
     return tokenizer
+
+
+def special_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    """The tokens that `skip_special_tokens` leaves out of a text."""
+    added = tokenizer.added_tokens_decoder
+    return frozenset(id_ for id_, token in added.items() if token.special)
+
+
+def single_id(tokenizer: Tokenizer, text: str) -> int | None:
+    """The token that was added to the vocabulary for just this text, if one was."""
+    found: int | None = tokenizer.get_added_vocab().get(text)
+    return found

@@ -7,6 +7,8 @@ from ferrule.protocol import Limits, StepPlan
 
 # Attention gains from reading a shared prefix once only if that spares it this many tokens.
 _WORTH_SHARING = 8192
+MIN_SHARING_TOKENS = 2 * _WORTH_SHARING
+"""A step that reads fewer is never marked as sharing a prefix."""
 
 
 class Batch:
@@ -66,7 +68,7 @@ class Batch:
 
     def _shares_much(self, rows: Ints, lengths: Ints) -> bool:
         """Estimates from one block of each request: equal blocks mean equal prefixes up to them."""
-        if len(rows) < 2 or (total := int(lengths.sum())) < 2 * _WORTH_SHARING:
+        if len(rows) < 2 or (total := int(lengths.sum())) < MIN_SHARING_TOKENS:
             return False
         index = lengths // (2 * self.block_size)
         index = (1 << np.log2(index + 1).astype(np.int32)) - 1  # so that similar lengths agree

@@ -1,24 +1,36 @@
-"""Keeps a graph for each kind of step, captured when it is first needed."""
+"""Keeps a graph for each kind of step: captured on first use, or all at once for a server."""
 
 import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ferrule.backend import Graph, GraphBackend, Shape, Step
+import torch
+from torch import Tensor
+
+from ferrule.backend import Graph, GraphBackend, Sampled, Shape
 from ferrule.errors import describe
+from ferrule.worker.sampling import Needs
+from ferrule.worker.segments import Segments
 from ferrule.worker.shapes import Shapes
-from ferrule.worker.staging import Frame, Staging
+from ferrule.worker.staging import Frame
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
+# A graph keeps its outputs for good, so a longer list of log-probabilities is made outside it.
+_MAX_LOGPROBS = 32
+# A decode step of more requests lasts long enough to hide the launching of its head and sampler.
+_MAX_SHORT_BATCH = 64
+
 
 class Graphs:
-    def __init__(self, backend: GraphBackend | None, shapes: Shapes, staging: Staging) -> None:
-        self._backend, self._shapes, self._staging = backend, shapes, staging
-        self._graphs: dict[tuple[object, ...], Graph[Any]] = {}
-        self._full = False
+    """Capturing overwrites the uploaded step, so a graph is asked for before the upload."""
+
+    def __init__(self, backend: GraphBackend | None, shapes: Shapes, segments: Segments) -> None:
+        self._backend, self._shapes, self._segments = backend, shapes, segments
+        self._graphs: dict[tuple[Shape, Needs | None], Graph[Any]] = {}
+        self._closed = False
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -28,28 +40,50 @@ class Graphs:
         padded = self._shapes.pad(shape)
         return padded if self._backend and padded and self._backend.takes(padded) else None
 
-    def get(self, segment: Callable[[Frame], Result], frame: Frame) -> Callable[[Step], Result]:
-        """How to run a segment on a padded frame. Capturing overwrites the uploaded step."""
-        key = (segment.__name__, frame.step.shape, frame.needs)
-        if key in self._graphs:
-            return self._graphs[key].replay
+    def whole(self, frame: Frame) -> Graph[Sampled] | None:
+        """From token ids to sampled ids."""
+        if (frame.needs.num_logprobs or 0) > _MAX_LOGPROBS:
+            return None
+        graph = self._get(self._segments.whole, frame, frame.needs)
+        # A sampler that is ready to draw serves greedy requests too.
+        return graph or self._graphs.get((frame.step.shape, frame.needs._replace(draws=True)))
 
-        def run(_: Step) -> Result:
-            return segment(frame)
+    def body(self, frame: Frame) -> Graph[Tensor] | None:
+        return self._get(self._segments.body, frame, None)
 
-        if self._backend is None or self._full:
-            return run
+    @torch.inference_mode()
+    def capture_all(self) -> None:
+        """The body of every shape, and the whole of the short steps. No more are captured after.
+
+        Those that matter most come first, in case the platform runs out.
+        """
+        shapes, frame = self._shapes.every(), self._segments.staging.frame
+        for shape in sorted(shapes, key=lambda shape: (not shape.decode, shape.context)):
+            if self._backend and self._backend.takes(shape):
+                self.body(frame(shape, Needs()))
+        for shape in shapes:
+            if shape.decode and shape.requests <= _MAX_SHORT_BATCH and self.pad(shape):
+                self.whole(frame(shape, Needs()))
+                self.whole(frame(shape, Needs(filters=True)))
+        self._closed = True
+
+    def _get(
+        self, segment: Callable[[Frame], Result], frame: Frame, needs: Needs | None
+    ) -> Graph[Result] | None:
+        key = frame.step.shape, needs
+        if key in self._graphs or self._closed or self._backend is None:
+            return self._graphs.get(key)
         if len(self._graphs) >= self._backend.max_graphs:
-            self._stop_capturing("the platform allows no more")
-            return run
-        self._staging.upload(frame)
+            self._close("the platform allows no more")
+            return None
+        self._segments.staging.upload(frame)
         try:
-            self._graphs[key] = graph = self._backend.capture(run, frame.step)
+            self._graphs[key] = self._backend.capture(lambda _: segment(frame), frame.step)
         except RuntimeError as error:
-            self._stop_capturing(f"capturing {frame.step.shape} failed with {describe(error)}")
-            return run
-        return graph.replay
+            self._close(f"capturing {frame.step.shape} failed with {describe(error)}")
+        frame.step.memo.clear()
+        return self._graphs.get(key)
 
-    def _stop_capturing(self, reason: str) -> None:
-        self._full = True
+    def _close(self, reason: str) -> None:
+        self._closed = True
         logger.warning("Keeping %d graphs; other steps run eagerly, as %s.", len(self), reason)

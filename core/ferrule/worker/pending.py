@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ferrule.backend import Platform, Sampled, TopLogprobs
 from ferrule.protocol import Logprobs, StepResult
-from ferrule.worker.edits import Editor
 from ferrule.worker.prompt_scores import Span
 
 
@@ -17,16 +16,18 @@ class Pending:
         platform: Platform,
         sampled: Sampled,
         prompts: list[tuple[Span, TopLogprobs]],
-        editors: dict[int, Editor],
+        outputs: list[tuple[int, list[int]]],
         errors: dict[int, str],
     ) -> None:
+        """`outputs` has, by index in the step, the lists to which a new token is appended."""
+
         def download(tensor: Tensor) -> Tensor:
             return tensor.to("cpu", copy=True, non_blocking=platform.pin_memory)
 
         self._token_ids = download(sampled.token_ids)
         self._logprobs = [download(tensor) for tensor in sampled.logprobs or ()]
         self._prompts = [(span, [download(t) for t in scores]) for span, scores in prompts]
-        self._editors, self._errors = editors, errors
+        self._outputs, self._errors = outputs, errors
         self._done: torch.Event = platform.module.Event()
         self._done.record()
         self._result: StepResult | None = None
@@ -35,8 +36,8 @@ class Pending:
         if self._result is None:
             self._done.synchronize()
             token_ids = self._token_ids.numpy()
-            for index, editor in self._editors.items():
-                editor.output_ids.append(max(int(token_ids[index]), 0))
+            for index, output_ids in self._outputs:
+                output_ids.append(max(int(token_ids[index]), 0))
             logprobs = _on_host(self._logprobs) if self._logprobs else None
             prompts = {span.request.id: (span.first, _on_host(t)) for span, t in self._prompts}
             self._result = StepResult(token_ids, logprobs, prompts, self._errors)

@@ -90,7 +90,7 @@ class SamplingState:
 
     def _admit(self, admission: Admission) -> None:
         row, request, params = admission.row, admission.request, admission.request.params
-        min_length = len(request.prompt) + params.min_tokens
+        min_length = min(len(request.prompt) + params.min_tokens, request.max_length)
         may_end = len(admission.token_ids) >= min_length
         self._seeds[row], self._min_lengths[row] = request.seed, 0 if may_end else min_length
         self._held_back.pop(row, None)

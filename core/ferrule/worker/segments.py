@@ -16,13 +16,16 @@ class Segments:
     sampler: Sampler
     staging: Staging
     state: SamplingState
+    handover: Tensor
+    """[requests, width] Where every graph of the body leaves its result, so that none keeps one."""
 
     def whole(self, frame: Frame) -> Sampled:
-        return self.sample(frame, self.model.logits(self.body(frame)))
+        return self.sample(frame, self.model.logits(self.last_rows(frame, self.hidden(frame))))
 
     def body(self, frame: Frame) -> Tensor:
         """The hidden state of each request's last token."""
-        return self.last_rows(frame, self.hidden(frame))
+        rows = self.last_rows(frame, self.hidden(frame))
+        return self.handover[: len(rows)].copy_(rows)
 
     def hidden(self, frame: Frame) -> Tensor:
         return self.model(self.staging.token_ids(frame), frame.step)

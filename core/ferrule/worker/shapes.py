@@ -1,10 +1,13 @@
 """The bounded set of shapes to which steps are padded, so that they can share graphs."""
 
-from collections.abc import Iterator
+import itertools
 
 from ferrule.backend import Shape
+from ferrule.worker.batch import MIN_SHARING_TOKENS
 
-_FIRST_CONTEXT = 1024
+_DECODE_CONTEXTS = [1024 * 4**i for i in range(4)]
+# A step with prompts has a free number of tokens too, so it has few batches and one context.
+_MIXED_BATCHES = [1, 2, 8, 32, 64, 96, 128, 192, *range(256, 1024, 128), *range(1024, 8192, 512)]
 
 
 def round_up(count: int) -> int:
@@ -20,42 +23,43 @@ def round_up(count: int) -> int:
 class Shapes:
     def __init__(self, max_tokens: int, max_requests: int, max_model_len: int) -> None:
         """Steps of up to `max_tokens` are padded, and that many tokens of padding can be needed."""
-        self.max_tokens = max_tokens
-        self._max_requests = max_requests
+        self.max_tokens, self._max_requests = max_tokens, max_requests
         self.max_context = max(max_model_len, max_tokens)
+        self._mixed_batches = _up_to(round_up(max_requests + 1), _MIXED_BATCHES)
+        self._decode_contexts = _up_to(self.max_context, _DECODE_CONTEXTS)
 
     def largest(self, step_tokens: int) -> Shape:
         """Holds every step of up to so many tokens, padded or not."""
-        requests = round_up(round_up(self._max_requests) + 1)
+        requests = self._mixed_batches[-1]
         return Shape(max(step_tokens, self.max_tokens, requests), requests, self.max_context, False)
 
     def pad(self, shape: Shape) -> Shape | None:
         """The shape in the set that holds this one, if there is any."""
-        if shape.tokens > self.max_tokens:
-            return None
-        requests = round_up(shape.requests)
-        if requests == shape.requests and round_up(shape.tokens) > shape.tokens:
-            requests = round_up(requests + 1)  # the spare tokens need a request to belong to
-        tokens = round_up(shape.tokens + requests - shape.requests)
+        if shape.decode:
+            tokens = requests = round_up(shape.requests)
+            longest = max(shape.context, min(tokens, self.max_tokens))
+            context = next(size for size in self._decode_contexts if size >= longest)
+        else:
+            # Spare tokens need a spare request to belong to, and each spare request a token.
+            fewest = shape.requests + (round_up(shape.tokens) > shape.tokens)
+            requests = next((size for size in self._mixed_batches if size >= fewest), fewest)
+            tokens, context = round_up(shape.tokens + requests - shape.requests), self.max_context
         if tokens > self.max_tokens:
             return None
-        context = _FIRST_CONTEXT
-        while context < max(shape.context, tokens):
-            context *= 4
-        context = min(context, self.max_context)
         return Shape(tokens, requests, context, shape.decode, shape.shared_prefix)
 
-    def sample(self) -> Iterator[Shape]:
-        """Enough of the set to meet every size of each dimension, the largest first."""
+    def every(self) -> list[Shape]:
+        """The whole set, the largest first."""
         sizes = sorted({round_up(n) for n in range(1, self.max_tokens + 1)}, reverse=True)
-        batches = [size for size in sizes if size <= round_up(self._max_requests)]
-        contexts = {min(_FIRST_CONTEXT * 4**i, self.max_context) for i in range(6)}
-        shapes = [Shape(size, min(size, batches[0]), 1, False) for size in sizes]
-        shapes += [Shape(size, 1, 1, False) for size in sizes]
-        for context in contexts:
-            for size in batches:
-                shapes.append(Shape(sizes[0], size, context, False))
+        mixed = itertools.product(sizes, self._mixed_batches[::-1])
+        shapes = [Shape(*each, self.max_context, False) for each in mixed]
+        for size, context in itertools.product(sizes, self._decode_contexts[::-1]):
+            if size <= round_up(self._max_requests):
                 shapes.append(Shape(size, size, context, True))
-                if size > 1:
+                if size > 1 and size * context >= MIN_SHARING_TOKENS:
                     shapes.append(Shape(size, size, context, True, shared_prefix=True))
-        yield from filter(None, map(self.pad, shapes))
+        return [shape for shape in shapes if shape.requests <= shape.tokens <= shape.context]
+
+
+def _up_to(last: int, sizes: list[int]) -> list[int]:
+    return [size for size in sizes if size < last] + [last]

@@ -1,5 +1,6 @@
 """Starts one device: kernels, weights, cache, and a runner over them."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 
@@ -81,10 +82,12 @@ class Worker:
         largest = shapes.largest(max_tokens)
         staging = Staging(batch, state, attention, capacity_for(largest, attention))
         editors = Editors([cls(config, platform.device, platform.pin_memory) for cls in processors])
-        segments = Segments(model, self.sampler, staging, state)
-        runner = Runner(segments, batch, Graphs(backend, shapes, staging), editors)
+        size, dtype = (largest.requests, model.spec.embedding.width), model.spec.embedding.dtype
+        handover = torch.empty(size, dtype=dtype, device=platform.device)
+        segments = Segments(model, self.sampler, staging, state, handover)
+        runner = Runner(segments, batch, Graphs(backend, shapes, segments), editors)
         if backend:
-            self._warm_up(runner, list(shapes.sample()))
+            self._warm_up(runner, shapes.every())
         return runner, limits
 
     def _load(self, max_tokens: int, max_requests: int, max_padded: int) -> tuple[Limits, int]:
@@ -116,17 +119,20 @@ class Worker:
 
     def _warm_up(self, runner: Runner, shapes: list[Shape]) -> None:
         """Compiles every kernel now, side by side, rather than each when a request needs it."""
-        staging, state = runner.segments.staging, runner.segments.state
+        staging = runner.segments.staging
         everything = Needs(filters=True, adjustments=True, num_logprobs=1)
         if (compiling := self.platform.compiling()) is None:
             return
-        short = Segments(self.model.abridged(), self.sampler, staging, state)
+        short = dataclasses.replace(runner.segments, model=self.model.abridged())
         with compiling:
             for i, shape in enumerate(shapes):
                 # The sampler's kernels do not depend on the shape, so the variants take turns.
                 frame = staging.frame(shape, Needs(bool(i & 1), bool(i & 2), 1 if i & 4 else None))
                 staging.upload(frame)  # any reference among the kernels really runs
-                short.sampler(short.model.logits(short.body(frame)), frame.step.sampling)
+                logits = short.model.logits(short.body(frame))
+                short.sampler(logits, frame.step.sampling)
+            words = -(-logits.shape[1] // 32)
+            short.sampler.restrict(logits, logits.new_zeros(len(logits), words, dtype=torch.int32))
         # Graphs share their memory, so the smaller ones can reuse what the largest has claimed.
         if largest := runner.graphs.pad(shapes[0]):
-            runner.graphs.get(runner.segments.whole, staging.frame(largest, everything))
+            runner.graphs.whole(staging.frame(largest, everything))

@@ -1,5 +1,7 @@
 """The sampler: one pass over the logits, or two with top-k or top-p."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -49,10 +51,14 @@ class GpuSampler(Sampler):
         raw = logits if raw is None else raw
         return Sampled(token_ids, self.report(raw, token_ids, sampling.num_logprobs))
 
+    def restrict(self, logits: Tensor, masks: Tensor) -> Tensor:
+        out = torch.empty_like(logits)
+        self._elementwise(kernels.restrict, logits, masks, out)
+        return out
+
     def adjust(self, scores: Tensor, by: Adjustments) -> Tensor:
         out = torch.empty_like(scores, dtype=torch.float32)
-        grid = (scores.shape[0], -(-self.spec.vocab_size // 2048))
-        self._launch(kernels.adjust, grid, scores, *by, out, V=self.spec.vocab_size, BLOCK=2048)
+        self._elementwise(kernels.adjust, scores, *by, out)
         return out
 
     def report(self, scores: Tensor, token_ids: Tensor, count: int) -> TopLogprobs:
@@ -72,6 +78,10 @@ class GpuSampler(Sampler):
             NORMALISE=self.spec.logprobs_mode == "raw_logprobs",
         )
         return top
+
+    def _elementwise(self, kernel: Any, scores: Tensor, *others: Tensor) -> None:
+        grid = (scores.shape[0], -(-self.spec.vocab_size // 2048))
+        self._launch(kernel, grid, scores, *others, V=self.spec.vocab_size, BLOCK=2048)
 
     def _summarise(
         self,

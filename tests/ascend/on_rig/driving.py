@@ -17,7 +17,7 @@ def kernels(llm):
 
 
 def graph_shapes(llm):
-    return [shape for _, shape, _ in llm._pipeline.executor.runner.graphs._graphs]
+    return [shape for shape, _ in llm._pipeline.executor.runner.graphs._graphs]
 
 
 def check_mixed_batch(llm, folder, dtype):

@@ -49,6 +49,16 @@ def mass(logits, peak, temperature):
 
 
 @triton.jit
+def restrict(Logits, Masks, Out, V: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    release_if(True, PDL)
+    wait(PDL)
+    row, ids = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    words = tl.load(Masks + row * ((V + 31) // 32) + ids // 32, mask=ids < V)
+    x = tl.where((words >> (ids % 32)) & 1 != 0, load_logits(Logits, ids, V), -INF)
+    tl.store(Out + row.to(tl.int64) * V + ids, x, mask=ids < V)
+
+
+@triton.jit
 def adjust(
     Logits,
     Rows,

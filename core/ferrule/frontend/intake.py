@@ -1,0 +1,90 @@
+"""From what a caller asks for to generations, checked and ready for any engine."""
+
+import itertools
+from collections.abc import Sequence
+
+from ferrule.config import EngineConfig
+from ferrule.errors import FerruleError
+from ferrule.frontend import requests
+from ferrule.frontend.generation import Completion, Generation
+from ferrule.frontend.guidance import Guidance
+from ferrule.frontend.prompts import PromptReader, Tokenization
+from ferrule.models.checkpoint import Checkpoint
+from ferrule.processors import AdapterLogitsProcessor
+from ferrule.protocol import Limits
+from ferrule.sampling_params import SamplingParams
+from ferrule.tokens.detokenizer import Vocabulary
+from ferrule.tokens.tokenizer import Tokenizer, load_tokenizer, special_ids
+
+
+class ModelText:
+    """What a checkpoint says about text. It is read before the weights, to fail early."""
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        self.default_params = requests.default_params(config, checkpoint.generation)
+        self.tokenizer: Tokenizer | None = None
+        if not config.skip_tokenizer_init:
+            family = checkpoint.settings["model_type"]
+            self.tokenizer = load_tokenizer(config, checkpoint.folder, family)
+        self.eos = requests.eos_token_ids(
+            self.tokenizer, checkpoint.settings, checkpoint.generation
+        )
+
+
+class Intake:
+    """Several threads may use it at once."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        text: ModelText,
+        limits: Limits,
+        processors: Sequence[type[AdapterLogitsProcessor]],
+    ) -> None:
+        self.tokenizer = tokenizer = text.tokenizer
+        self.default_params, self.limits = text.default_params, limits
+        eos = frozenset(id_ for id_ in text.eos if 0 <= id_ < limits.vocab_size)
+        self.prompts = PromptReader(tokenizer, limits)
+        self.guidance = Guidance(tokenizer, config.reasoning_parser, limits.vocab_size, eos)
+        self._maker = requests.RequestMaker(
+            config, limits, tokenizer, eos, processors, self.guidance
+        )
+        self._ids = itertools.count()
+        self.every_token = self._plain_text = None
+        if tokenizer is not None:
+            self.every_token = Vocabulary(tokenizer)
+            self._plain_text = Vocabulary(tokenizer, special_ids(tokenizer))
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise FerruleError("with skip_tokenizer_init there is no tokenizer")
+        return self.tokenizer
+
+    def check(
+        self,
+        prompts: Sequence[object],
+        params: Sequence[SamplingParams],
+        priorities: Sequence[int],
+        tokenization: Tokenization,
+        reply_text: Vocabulary | None = None,
+    ) -> list[Generation]:
+        """Checks every request before any runs, so that a bad one leaves nothing half begun.
+
+        `reply_text` is for answers that will be parsed as a chat's replies, and keeps their marks.
+        """
+        generations = []
+        for index, given in enumerate(prompts):
+            try:
+                prompt = self.prompts.read(given, tokenization)
+                samples = self._maker.make(
+                    prompt, params[index], priorities[index], bool(reply_text)
+                )
+            except FerruleError as error:
+                place = f"prompt {index}: " if len(prompts) > 1 else ""
+                raise FerruleError(f"{place}{error}", error.field) from None
+            text = names = self.every_token if params[index].detokenize else None
+            if text and params[index].skip_special_tokens:
+                text = reply_text or self._plain_text
+            completions = [Completion(request, text, names) for request in samples]
+            generations.append(Generation(str(next(self._ids)), prompt, completions))
+        return generations

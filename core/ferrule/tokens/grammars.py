@@ -1,0 +1,89 @@
+"""Compiles grammars, and refuses those that llguidance cannot follow or might not survive."""
+
+import functools
+import subprocess
+import sys
+from collections.abc import Set
+from typing import Self
+
+import llguidance
+import msgspec
+
+from ferrule.errors import FerruleError, describe
+from ferrule.protocol import Grammar
+from ferrule.tokens.tokenizer import Tokenizer
+
+_CACHED = 128
+_QUIET = llguidance.LLParserLimits(verbose_errors=False)  # or errors would quote the output
+
+# llguidance recurses along chains of rules, and nothing interrupts it. A grammar that is long
+# enough to overflow a stack or to take minutes is first tried in a process of its own.
+_HARMLESS_CHARACTERS = 4096
+_TRIAL_SECONDS = 10
+_TRIAL = """
+import sys, threading
+sys.path[:] = sys.argv[1:]
+from llguidance import LLMatcher
+threading.stack_size(2**21)  # less than any thread has that will meet the grammar
+threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.buffer.read().decode()]).start()
+"""
+
+
+class Alphabet(msgspec.Struct, frozen=True):
+    """The tokens that grammars are written in, in a form that can go to another process."""
+
+    tokenizer_json: str
+    size: int
+    eos_token_ids: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Set[int]) -> Self:
+        if not eos_token_ids:
+            raise FerruleError("the model names no end-of-text token")
+        size = max(vocab_size, len(tokenizer))
+        return cls(tokenizer.backend_tokenizer.to_str(), size, sorted(eos_token_ids))
+
+
+class Grammars:
+    """Any thread may compile, and lets the others run meanwhile."""
+
+    def __init__(self, alphabet: Alphabet) -> None:
+        self.alphabet = alphabet
+        self.tokens = tokens = llguidance.LLTokenizer(
+            alphabet.tokenizer_json, alphabet.size, alphabet.eos_token_ids
+        )
+        self.compile = functools.lru_cache(_CACHED)(functools.partial(_compile, tokens))
+        """For a source that has passed `check`, here or elsewhere."""
+        self.check = functools.lru_cache(_CACHED)(functools.partial(_try_and_compile, tokens))
+        """For a user's source."""
+
+
+def _try_and_compile(tokens: llguidance.LLTokenizer, source: str) -> Grammar:
+    if len(source) > _HARMLESS_CHARACTERS:
+        command = [sys.executable, "-ISc", _TRIAL, *sys.path]
+        try:
+            subprocess.run(
+                command,
+                input=source.encode(),
+                capture_output=True,
+                timeout=_TRIAL_SECONDS,
+                check=True,
+            )
+        except subprocess.TimeoutExpired:
+            raise FerruleError(
+                f"it takes over {_TRIAL_SECONDS} s to compile: simplify it"
+            ) from None
+        except subprocess.CalledProcessError:
+            raise FerruleError("its definitions refer to one another too deeply") from None
+    return _compile(tokens, source)
+
+
+def _compile(tokens: llguidance.LLTokenizer, source: str) -> Grammar:
+    try:
+        matcher = llguidance.LLMatcher(tokens, source, log_level=0, limits=_QUIET)
+    except Exception as error:
+        raise FerruleError(describe(error)) from None
+    matcher.compute_bitmask()  # finds a grammar that allows nothing, and warms every later copy
+    if matcher.is_error():
+        raise FerruleError(" ".join(matcher.get_error().split())[:400])
+    return Grammar(source, matcher)
