@@ -22,6 +22,14 @@ def tiny(tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def assistant(tmp_path_factory):
+    """The same, with a tokenizer and a template for thoughts and tool calls."""
+    from tests.support.assistant import assistant_checkpoint
+
+    return assistant_checkpoint(tmp_path_factory.mktemp("assistant"))
+
+
 @pytest.fixture
 def folder(tiny, tmp_path):
     """A copy of `tiny`, to be altered."""

@@ -27,6 +27,7 @@ IGNORED = frozenset(
         "compilation_config",
         "disable_cascade_attn",
         "disable_custom_all_reduce",
+        "disable_log_requests",
         "disable_log_stats",
         "enable_chunked_prefill",
         "limit_mm_per_prompt",

@@ -9,10 +9,10 @@ import typer
 from typer.core import TyperGroup
 
 from ferrule import __version__
-from ferrule.cli import bench, chat, doctor, plugin
+from ferrule.cli import bench, chat, doctor, plugin, serve
 from ferrule.cli.flags import engine_errors
 from ferrule.cli.terminal import complain
-from ferrule.errors import FerruleError
+from ferrule.errors import EngineDeadError, FerruleError
 
 
 class _Root(TyperGroup):
@@ -21,7 +21,7 @@ class _Root(TyperGroup):
         try:
             with engine_errors():
                 return super().invoke(ctx)
-        except FerruleError as error:
+        except (FerruleError, EngineDeadError) as error:
             complain(error)
             raise typer.Exit(1) from None
 
@@ -37,6 +37,7 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),  # vLLM takes both
     },
 )
+app.command(cls=serve.WithLists)(serve.serve)
 app.command()(chat.chat)
 app.command()(doctor.doctor)
 app.add_typer(bench.app, name="bench")

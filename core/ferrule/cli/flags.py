@@ -1,4 +1,4 @@
-"""The engine's flags, made from the fields of `EngineConfig`, and an `LLM` made from the flags."""
+"""Flags, made from the fields of `EngineConfig` and the like, and an `LLM` made from the flags."""
 
 import contextlib
 import functools
@@ -12,6 +12,7 @@ import msgspec
 import typer
 from msgspec import inspect as types
 
+from ferrule.checks import Record
 from ferrule.config import ABSENT, IGNORED, EngineConfig
 
 if TYPE_CHECKING:
@@ -58,9 +59,16 @@ class _Flag(NamedTuple):
         )
 
 
-def engine_flags(**defaults: object) -> Callable[[Command], Command]:
-    """Adds the flags to a command. Its `**options` are those that were given, over `defaults`."""
-    flags = list(_flags(defaults))
+def engine_flags(
+    *records: type[msgspec.Struct], **defaults: object
+) -> Callable[[Command], Command]:
+    """Adds the flags of the engine and of `records` to a command.
+
+    Its `**options` are those that were given, over `defaults`.
+    """
+    records += (EngineConfig,)
+    flags = [flag for record in records for flag in _flags(record, defaults)]
+    flags += _vllm_flags()
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -101,16 +109,26 @@ def load(config: EngineConfig) -> "LLM":
     return LLM(**msgspec.structs.asdict(config))
 
 
-def _flags(defaults: dict[str, object]) -> Iterator[_Flag]:
-    config = types.type_info(EngineConfig)
+def take(record: type[Record], options: dict[str, Any]) -> Record:
+    """Makes a record of the options that are its fields, and removes them."""
+    return record(
+        **{name: options.pop(name) for name in record.__struct_fields__ if name in options}
+    )
+
+
+def _flags(record: type[msgspec.Struct], defaults: dict[str, object]) -> Iterator[_Flag]:
+    config = types.type_info(record)
     assert isinstance(config, types.StructType)
     for field in config.fields:
         if not field.required:  # each command takes the model in its own way
             assert isinstance(field.type, types.Metadata) and field.type.extra_json_schema
             text = field.type.extra_json_schema["description"]
-            if (default := defaults.get(field.name, field.default)) is not None:
+            if (default := defaults.get(field.name, field.default)) not in (None, ""):
                 text += f"  [default: {default}]"
             yield _Flag(field.name, _syntax(field.type.type), text)
+
+
+def _vllm_flags() -> Iterator[_Flag]:
     for name in sorted(IGNORED | ABSENT.keys()):
         is_switch = name.startswith(("enable_", "disable_", "use_"))
         yield _Flag(name, _Syntax(bool) if is_switch else _Syntax(str, parse=_number))
@@ -129,7 +147,7 @@ def _syntax(kind: types.Type) -> _Syntax:
         case types.DictType():
             return _Syntax(str, "<json>", _json)
         case types.ListType():
-            return _Syntax(list[str])
+            return _Syntax(list[str], parse=_items)
         case types.LiteralType():
             return _Syntax(str, f"<{'|'.join(map(str, kind.values))}>")
     return _Syntax(str)
@@ -147,6 +165,11 @@ def _number(text: str) -> object:
         with contextlib.suppress(ValueError):
             return kind(text)
     return text
+
+
+def _items(given: list[str]) -> object:
+    """vLLM writes some lists as JSON."""
+    return _json(given[0]) if len(given) == 1 and given[0].startswith('["') else given
 
 
 def _json(text: str) -> object:

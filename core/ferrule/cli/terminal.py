@@ -3,8 +3,6 @@
 import re
 import sys
 
-from ferrule.errors import FerruleError
-
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -18,5 +16,5 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def complain(error: FerruleError) -> None:
+def complain(error: Exception) -> None:
     note(f"error: {error}")

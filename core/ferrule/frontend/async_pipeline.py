@@ -53,8 +53,11 @@ class Ticket:
 class AsyncPipeline:
     """Making one waits for the engine to be ready. Then it works on the loop that uses it."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        self.config = config
+    def __init__(
+        self, config: EngineConfig, on_report: Callable[[messages.Report], None] = lambda _: None
+    ) -> None:
+        """`on_report` hears of each step, before the step's tokens are handed out."""
+        self.config, self._on_report = config, on_report
         self._process = EngineProcess(config)
         self._stop = weakref.finalize(self, self._process.stop)
         try:
@@ -62,9 +65,6 @@ class AsyncPipeline:
         except BaseException:
             self._stop()
             raise
-        self.on_report: Callable[[messages.Report], None] = lambda report: None
-        """Hears of each step, before the step's tokens are handed out."""
-        self.on_death: Callable[[], None] = lambda: None
         self.death: EngineDeadError | None = None
         self._dispatcher = Dispatcher()
         self._inbox: Inbox = {}
@@ -79,9 +79,9 @@ class AsyncPipeline:
         if not config.skip_tokenizer_init:
             importlib.import_module("transformers.models.auto.tokenization_auto")
         process.expect(messages.Accepted)
-        self.plugins, text = Plugins(config.platform), ModelText(config, Checkpoint(config))
+        text = ModelText(config, Checkpoint(config))
         self.loaded = process.expect(messages.Loaded)
-        processors = self.plugins.logits_processors(config)
+        processors = Plugins().logits_processors(config)
         self.intake, alphabet = Intake(config, text, self.loaded.limits, processors), None
         with contextlib.suppress(FerruleError):  # each request for a grammar will be told why
             alphabet = self.intake.guidance.grammars.alphabet
@@ -141,7 +141,7 @@ class AsyncPipeline:
         try:
             match reply := self._process.receive():
                 case messages.Report(output, load):
-                    self.on_report(reply)
+                    self._on_report(reply)
                     if output and (stopped := self._dispatcher.dispatch(output)):
                         self._process.send(encode(messages.Abort(stopped)))
                     self._deliver()
@@ -189,7 +189,6 @@ class AsyncPipeline:
         while self._actions:
             if not (done := self._actions.popleft()).cancelled():
                 done.set_exception(EngineDeadError(cause))
-        self.on_death()
 
 
 def _weakly(method: Callable[[], None]) -> Callable[[], None]:

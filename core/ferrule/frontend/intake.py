@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
+import msgspec
+
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
 from ferrule.frontend import requests
@@ -42,7 +44,10 @@ class Intake:
         processors: Sequence[type[AdapterLogitsProcessor]],
     ) -> None:
         self.tokenizer = tokenizer = text.tokenizer
-        self.default_params, self.limits = text.default_params, limits
+        self.limits, self.model_params = limits, text.default_params
+        cut_off = self.model_params.max_tokens or SamplingParams().max_tokens
+        self.default_params = msgspec.structs.replace(self.model_params, max_tokens=cut_off)
+        """For a call from Python that brings none."""
         eos = frozenset(id_ for id_ in text.eos if 0 <= id_ < limits.vocab_size)
         self.prompts = PromptReader(tokenizer, limits)
         self.guidance = Guidance(tokenizer, config.reasoning_parser, limits.vocab_size, eos)

@@ -30,16 +30,16 @@ _DEFAULTS = {
 
 
 def default_params(config: EngineConfig, generation: Mapping[str, Any]) -> SamplingParams:
-    """For requests that bring none: the checkpoint's, then the user's overrides."""
+    """The checkpoint's, then the user's overrides. `max_tokens` is None if neither sets it."""
     overrides = config.override_generation_config or {}
     if unknown := overrides.keys() - _DEFAULTS.keys():
         raise FerruleError(
             f"override_generation_config cannot set {unknown.pop()!r}, only {', '.join(_DEFAULTS)}"
         )
     given = {**(generation if config.generation_config == "auto" else {}), **overrides}
-    chosen = {name: given[key] for key, name in _DEFAULTS.items() if given.get(key) is not None}
+    chosen: dict[str, Any] = {name: given.get(key) for key, name in _DEFAULTS.items()}
     try:
-        return SamplingParams(**chosen)
+        return SamplingParams.from_optional(**chosen)
     except FerruleError as error:
         raise FerruleError(
             f"in the generation config, {error}. Mend it, or pass generation_config='vllm'"

@@ -17,7 +17,12 @@ _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"
 
 def grammar_source(form: StructuredOutputsParams) -> str:
     if form.json is not None or form.json_object:
-        return _from_schema(form)
+        spacing: dict[str, Any] = {"whitespace_pattern": form.whitespace_pattern or _WHITESPACE}
+        if form.disable_any_whitespace:
+            spacing = {"whitespace_flexible": False}
+        return json.dumps(
+            {"grammars": [{"json_schema": schema_of(form) | {"x-guidance": spacing}}]}
+        )
     if form.choice is not None:
         kind, text = "choice", json.dumps(form.choice)
     else:
@@ -45,7 +50,7 @@ def check_schema(schema: object) -> None:
     raise FerruleError(f"it is nested more than {MAX_DEPTH} deep")
 
 
-def _from_schema(form: StructuredOutputsParams) -> str:
+def schema_of(form: StructuredOutputsParams) -> dict[str, Any]:
     given = {"type": "object"} if form.json is None else form.json
     if isinstance(given, str):
         _check_size(given)
@@ -56,11 +61,7 @@ def _from_schema(form: StructuredOutputsParams) -> str:
     if not isinstance(given, dict):
         raise FerruleError("a schema is a JSON object")
     check_schema(given)
-    schema = _closed(given) if form.disable_additional_properties else given
-    spacing: dict[str, Any] = {"whitespace_pattern": form.whitespace_pattern or _WHITESPACE}
-    if form.disable_any_whitespace:
-        spacing = {"whitespace_flexible": False}
-    return json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": spacing}}]})
+    return _closed(given) if form.disable_additional_properties else given
 
 
 def _closed(node: Any, is_schema: bool = True) -> Any:

@@ -1,0 +1,184 @@
+"""Takes jobs in, for any front: checks them off the event loop, and bounds how many are open."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import reprlib
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import msgspec
+
+from ferrule.config import EngineConfig
+from ferrule.discovery import Plugins
+from ferrule.errors import FerruleError
+from ferrule.frontend.async_pipeline import AsyncPipeline, Ticket
+from ferrule.frontend.generation import Generation
+from ferrule.frontend.prompts import Tokenization
+from ferrule.replies import FALLBACK, choose_format
+from ferrule.sampling_params import SamplingParams
+from ferrule.server import job as limits
+from ferrule.server.answer import Answer, Choice
+from ferrule.server.config import ServiceConfig
+from ferrule.server.conversations import Conversations, read_template
+from ferrule.server.job import Chat, Job
+from ferrule.server.monitor import Monitor
+from ferrule.server.protocols.base import Body, Generative, Query, Writer, read_body
+from ferrule.server.refusals import Refusal
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+B = TypeVar("B", bound=Body)
+
+_THREADS = 8
+
+
+class Service:
+    """Making one starts the engine, once all that can be checked without it has been."""
+
+    def __init__(self, engine: EngineConfig, config: ServiceConfig) -> None:
+        self.config, self.names = config, config.served_model_name or [engine.model]
+        template, formats = read_template(config.chat_template), Plugins().tool_formats()
+        choose = functools.partial(choose_format, config.tool_call_parser, extra=formats)
+        choose("")
+        self.monitor = Monitor(config, self.names[0])
+        self.pipeline = AsyncPipeline(engine, self.monitor.stepped)
+        self.intake = self.pipeline.intake
+        self.conversations = Conversations(self.intake, config, template, choose)
+        self.capacity = self.intake.limits.max_num_seqs + config.max_queued_requests
+        self._num_open = 0
+        self._threads = ThreadPoolExecutor(_THREADS, "ferrule-text")
+
+    @contextlib.asynccontextmanager
+    async def answering(
+        self, kind: type[Generative], data: bytes, headers: Mapping[str, str]
+    ) -> AsyncIterator[Writer]:
+        """The request runs within it, and counts as open until the answer has been sent."""
+        arrived = time.monotonic()
+        with self._holding(1):
+            writer = await self.aside(self._prepare, kind, data, headers.get("x-request-id"))
+        del data
+        answer = writer.answer
+        with self._holding(len(answer.choices)), self.monitor.watching(answer, arrived, headers):
+            self.pipeline.open(answer.ticket)
+            try:
+                yield writer
+            finally:
+                self.pipeline.close(answer.ticket)
+
+    async def whole(self, writer: Writer) -> bytes:
+        """Waits for an answer that is not streamed, and encodes it."""
+        await writer.answer.ticket.news()
+        return await self.aside(lambda: msgspec.json.encode(writer.whole(writer.answer.take())))
+
+    async def query(self, kind: type[Query], data: bytes) -> bytes:
+        def reply() -> bytes:
+            body = self._read(kind, data)
+            return msgspec.json.encode(body.reply(self.intake, self.conversations))
+
+        with self._holding(1):
+            return await self.aside(reply)
+
+    def check_name(self, model: str) -> None:
+        if model not in self.names:
+            message = f"the model {reprlib.repr(model)} does not exist: use {self.names[0]!r}"
+            raise Refusal(404, message, "model")
+
+    def aside(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        """Runs work that grows with a request on another thread, so that streams keep flowing."""
+        return asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+
+    def close(self) -> None:
+        self.pipeline.shutdown()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self.monitor.close()
+
+    @contextlib.contextmanager
+    def _holding(self, samples: int) -> Iterator[None]:
+        if self._num_open + samples > self.capacity:
+            raise Refusal(429, "the server's queue is full: try again shortly")
+        self._num_open += samples
+        try:
+            yield
+        finally:
+            self._num_open -= samples
+
+    def _read(self, kind: type[B], data: bytes) -> B:
+        body = read_body(kind, data)
+        self.check_name(body.model or self.names[0])
+        return body
+
+    def _prepare(self, kind: type[Generative], data: bytes, request_id: str | None) -> Writer:
+        body = self._read(kind, data)
+        job = body.job()
+        try:
+            generations = self._check(job)
+        except FerruleError as error:
+            raise body.in_own_terms(error) from None
+        chat = job.source if isinstance(job.source, Chat) else None
+        marks, choices = self.intake.guidance.marks, list[Choice]()
+        for generation in generations:
+            for completion in generation.completions:
+                parser = self.conversations.parser(chat, generation.prompt) if chat else None
+                choices.append(
+                    Choice(len(choices), completion, parser, marks.end_id if marks else None)
+                )
+        answer = Answer(
+            id=job.request_id or request_id or uuid.uuid4().hex,
+            model=body.model or self.names[0],
+            ticket=Ticket(generations, bool(body.stream)),
+            choices=choices,
+            intake=self.intake,
+            new_call_id=(self.conversations.format or FALLBACK).new_call_id,
+            tokens_as_ids=self.config.return_tokens_as_token_ids,
+        )
+        if self.config.enable_log_requests:
+            for prompt in (each.prompt.text or each.prompt.as_list for each in generations):
+                logger.info("Request %r: %r", answer.id, prompt[: self.config.max_log_len])
+        return body.writer(answer)
+
+    def _check(self, job: Job) -> list[Generation]:
+        params, text = self._params(job), None
+        prompts: list[Any]
+        if isinstance(chat := job.source, Chat):
+            prompts = [self.conversations.prompt(chat, job.tokenization)]
+            params.structured_outputs = self.conversations.form(chat, params.structured_outputs)
+            text = self.conversations.text(chat)
+        else:
+            prompts = [{"prompt" if isinstance(p, str) else "prompt_token_ids": p} for p in chat]
+        if (count := len(prompts) * params.n) > (most := min(limits.MAX_SAMPLES, self.capacity)):
+            raise FerruleError(
+                f"n samples of each prompt make {count}, but {most} is the most", "n"
+            )
+        generations = self.intake.check(
+            [prompt | {"cache_salt": job.cache_salt} for prompt in prompts],
+            [params] * len(prompts),
+            [job.priority] * len(prompts),
+            Tokenization.from_kwargs(job.tokenization),
+            text,
+        )
+        if sum(map(_most_logprobs, generations)) > limits.MAX_LOGPROBS:
+            raise FerruleError(
+                f"logprobs could come to over {limits.MAX_LOGPROBS} entries: ask for fewer, or "
+                "lower max_tokens or n",
+                "logprobs",
+            )
+        return generations
+
+    def _params(self, job: Job) -> SamplingParams:
+        given = {name: value for name, value in job.sampling.items() if value is not None}
+        return SamplingParams(**msgspec.structs.asdict(self.intake.model_params) | given)
+
+
+def _most_logprobs(generation: Generation) -> int:
+    first, length = generation.requests[0], len(generation.prompt.token_ids)
+    counts = first.params.prompt_logprobs, first.params.logprobs
+    tokens = length, (first.max_length - length) * first.params.n
+    return sum(
+        (count + 1) * n for count, n in zip(counts, tokens, strict=True) if count is not None
+    )
