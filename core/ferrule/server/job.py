@@ -61,6 +61,8 @@ class Chat:
     parallel_calls: bool = True
     thinks: bool | None = None
     """None leaves it to the template."""
+    thought_budget: int | None = None
+    """Unlike `thinking_token_budget`, it is no error for a model that does not think."""
     continues_last_message: bool = False
     adds_generation_prompt: bool = True
     documents: list[dict[str, str]] | None = None

@@ -148,6 +148,8 @@ class Service:
         if isinstance(chat := job.source, Chat):
             prompts = [self.conversations.prompt(chat, job.tokenization)]
             params.structured_outputs = self.conversations.form(chat, params.structured_outputs)
+            if self.intake.guidance.marks and chat.thought_budget is not None:
+                params.thinking_token_budget = chat.thought_budget
             text = self.conversations.text(chat)
         else:
             prompts = [{"prompt" if isinstance(p, str) else "prompt_token_ids": p} for p in chat]
