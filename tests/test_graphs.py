@@ -5,8 +5,12 @@ import contextlib
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from ferrule.backend import AttentionBackend, Layout
+from ferrule.backend import AttentionBackend, Layout, Shape
+from ferrule.worker.batch import MIN_SHARING_TOKENS
+from ferrule.worker.shapes import Shapes
 from tests.support import (
     Oracle,
     cache_bytes,
@@ -206,3 +210,37 @@ def test_references_survive_the_steps_that_compile_a_plugins_kernels(tiny, site,
     llm = start(tiny, platform=site.add_platform(platform), max_model_len=64, max_num_seqs=8)
     assert entered
     run_many_shapes(llm, oracle)
+
+
+def test_a_fixed_set_serves_every_step_and_never_grows(start_taped, graphs):
+    kinds = [{}, {"temperature": 1}, {"temperature": 1, "top_k": 5}, {"frequency_penalty": 1}]
+    params = [greedy(9 + 7 * i, seed=i, logprobs=None, **k) for i, k in enumerate(kinds[::-1] * 2)]
+    prompts = random_prompts(*range(1, 24, 3))
+    llm = start_taped(max_num_batched_tokens=24, max_num_seqs=6)
+    internals.capture_all(llm)
+    captured = len(graphs.captured)
+
+    def tokens(llm):
+        return [output.outputs[0].token_ids for output in llm.generate(prompts, params)]
+
+    assert tokens(llm) == tokens(start_taped(platform="reference"))
+    assert len(graphs.captured) == captured
+    assert {shape.decode for shape in graphs.replayed} == {False, True}
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.data(), st.integers(1, 700), st.integers(2, 300_000))
+def test_a_step_is_padded_to_a_shape_of_the_set_that_holds_it(data, max_requests, max_model_len):
+    shapes, decode = Shapes(2048, max_requests, max_model_len), data.draw(st.booleans())
+    requests = data.draw(st.integers(1, max_requests))
+    tokens = requests if decode else data.draw(st.integers(requests, 2100))
+    context = data.draw(st.integers(1, max_model_len))
+    shared = decode and requests > 1 and requests * context >= MIN_SHARING_TOKENS
+    if padded := shapes.pad(Shape(tokens, requests, context, decode, shared)):
+        assert padded in shapes.every()
+        dummies, spare_tokens = padded.requests - requests, padded.tokens - tokens
+        assert 0 <= dummies <= spare_tokens and (dummies or not spare_tokens)
+        assert context <= padded.context
+        assert padded.requests <= shapes.largest(2048).requests
+    else:
+        assert tokens > 1700

@@ -11,8 +11,9 @@ from msgspec import Meta
 
 from ferrule.errors import FerruleError
 
-Count = Annotated[int, Meta(ge=0)]
-Positive = Annotated[int, Meta(ge=1)]
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 Record = TypeVar("Record", bound=msgspec.Struct)
 
 _fields = functools.cache(msgspec.structs.fields)

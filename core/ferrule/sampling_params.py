@@ -11,7 +11,7 @@ from ferrule.checks import Count, Positive, check_fields, known_only
 from ferrule.errors import FerruleError
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_CountOrAll = Annotated[int, Meta(ge=-1)]
+_CountOrAll = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
 _Text = Annotated[str, Meta(min_length=1, max_length=4096)]
 _Texts = Annotated[list[_Text], Meta(max_length=4096)]
 
@@ -34,7 +34,7 @@ class _ExplainsUnknownNames(msgspec.StructMeta):
         return super().__call__(**known_only(cls, given, _ABSENT))
 
 
-class RequestOutputKind(enum.Enum):
+class RequestOutputKind(enum.IntEnum):
     """What each result of `AsyncLLM.generate` holds."""
 
     CUMULATIVE = 0

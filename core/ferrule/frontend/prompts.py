@@ -93,7 +93,8 @@ class PromptReader:
             # The quickest conversion, and the only one that refuses 1.5.
             token_ids = np.frombuffer(struct.pack(f"{len(listed)}q", *listed), np.int64)
         except (TypeError, struct.error) as error:
-            raise FerruleError(f"a prompt is text or a list of token ids ({error})") from None
+            message = f"a prompt is text or a list of token ids ({error})"
+            raise FerruleError(message, "prompt") from None
         if not len(token_ids):
             raise FerruleError("the prompt is empty: give it at least one token", "prompt")
         extremes = int(token_ids.min()), int(token_ids.max())

@@ -1,8 +1,8 @@
 """The one output pipeline: from a job's tokens to the deltas that every protocol writes."""
 
+import dataclasses
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -83,15 +83,21 @@ class Choice:
         request = self._completion.request
         if last.finish_reason == "error":
             # Only a request that forbids tokens as it goes can have brought this on itself.
-            is_own_doing = request.grammar or request.thinking or request.bad_words
-            raise Refusal(400 if is_own_doing else 500, str(last.stop_reason))
+            forbidding = {
+                "structured_outputs": request.grammar,
+                "thinking_token_budget": request.thinking,
+                "bad_words": request.bad_words,
+            }
+            if field := next(filter(forbidding.get, forbidding), None):
+                raise Refusal(400, f"{field} could not be followed: {last.stop_reason}", field)
+            raise Refusal(500, str(last.stop_reason))
         if last.finish_reason != "stop":
             return "length"
         is_whole = self._has_called and self._parser and self._parser.calls_are_whole
         return "tool_calls" if is_whole else "stop"
 
 
-@dataclass
+@dataclasses.dataclass
 class Answer:
     """All that a protocol's writer needs to know."""
 
@@ -103,7 +109,7 @@ class Answer:
     new_call_id: Callable[[], str]
     tokens_as_ids: bool
     """The server's default for naming tokens in log-probabilities."""
-    created: int = field(default_factory=lambda: int(time.time()))
+    created: int = dataclasses.field(default_factory=lambda: int(time.time()))
 
     def take(self) -> list[Delta]:
         return [delta for choice in self.choices if (delta := choice.take())]

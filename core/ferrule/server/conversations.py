@@ -26,7 +26,7 @@ from ferrule.sampling_params import StructuredOutputsParams
 from ferrule.server.config import ServiceConfig
 from ferrule.server.job import Chat, Message, Named
 from ferrule.tokens.detokenizer import Vocabulary
-from ferrule.tokens.structures import check_schema, schema_of
+from ferrule.tokens.structures import check_schema, schema_of, with_real_dates
 from ferrule.tokens.tokenizer import single_id, special_ids
 
 
@@ -183,7 +183,10 @@ def _check_tools(chat: Chat) -> None:
 
 
 def _callable(chat: Chat) -> list[Tool]:
-    tools = [Tool(f["name"], f.get("parameters"), bool(f.get("strict"))) for f in chat.tools]
+    tools = [
+        Tool(f["name"], with_real_dates(f.get("parameters") or {}), bool(f.get("strict")))
+        for f in chat.tools
+    ]
     choice = chat.tool_choice
     return [tool for tool in tools if not isinstance(choice, Named) or tool.name == choice.name]
 

@@ -1,6 +1,7 @@
 """From the forms of `StructuredOutputsParams` to the source of a grammar."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import llguidance
@@ -8,11 +9,17 @@ import llguidance
 from ferrule.errors import FerruleError, describe
 from ferrule.sampling_params import StructuredOutputsParams
 
+Schema = dict[str, Any]
+
 MAX_CHARACTERS = 2**20
 MAX_DEPTH = 64
 
 # Bounded, or a model that likes line breaks would never close its object.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"
+_SCHEMAS_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_REAL_DATE = f"^({_YEAR}-(1|0[^2]|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 
 
 def grammar_source(form: StructuredOutputsParams) -> str:
@@ -50,7 +57,7 @@ def check_schema(schema: object) -> None:
     raise FerruleError(f"it is nested more than {MAX_DEPTH} deep")
 
 
-def schema_of(form: StructuredOutputsParams) -> dict[str, Any]:
+def schema_of(form: StructuredOutputsParams) -> Schema:
     given = {"type": "object"} if form.json is None else form.json
     if isinstance(given, str):
         _check_size(given)
@@ -61,23 +68,38 @@ def schema_of(form: StructuredOutputsParams) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise FerruleError("a schema is a JSON object")
     check_schema(given)
-    return _closed(given) if form.disable_additional_properties else given
+    return with_real_dates(
+        _rewritten(given, _closed) if form.disable_additional_properties else given
+    )
 
 
-def _closed(node: Any, is_schema: bool = True) -> Any:
-    """A copy in which an object that lists its properties has no others."""
+def with_real_dates(schema: Schema) -> Schema:
+    """llguidance's own dates allow the year 0, and 29 February in any year."""
+
+    def mend(node: Schema) -> Schema:
+        is_date = node.get("format") in ("date", "date-time")
+        return {"pattern": _REAL_DATE} | node if is_date else node
+
+    return _rewritten(schema, mend)
+
+
+def _closed(node: Schema) -> Schema:
+    return {"additionalProperties": False} | node if "properties" in node else node
+
+
+def _rewritten(node: Any, change: Callable[[Schema], Schema]) -> Any:
+    """A copy, with the change made to each schema within it."""
     if isinstance(node, list):
-        return [_closed(item) for item in node]
+        return [_rewritten(item, change) for item in node]
     if not isinstance(node, dict):
         return node
-    if not is_schema:
-        return {name: _closed(schema) for name, schema in node.items()}
-    by_name = "properties", "patternProperties", "$defs", "definitions"
-    copy = {
-        key: value if key in ("const", "enum") else _closed(value, key not in by_name)
-        for key, value in node.items()
-    }
-    return {"additionalProperties": False} | copy if "properties" in node else copy
+    copy = dict(node)
+    for key, value in node.items():
+        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            copy[key] = {name: _rewritten(schema, change) for name, schema in value.items()}
+        elif key not in ("const", "enum"):
+            copy[key] = _rewritten(value, change)
+    return change(copy)
 
 
 def _nested(values: list[Any]) -> list[Any]:

@@ -97,7 +97,7 @@ class Guides:
         for guide in guides.values():
             if guide.matcher and guide.matcher.is_error():
                 cause = guide.matcher.get_error().partition("\n")[0]
-                errors[guide.request_id] = f"structured_outputs could not be followed: {cause}"
+                errors[guide.request_id] = f"the grammar has failed ({cause})"
         indices = torch.tensor(list(guides), pin_memory=pinned).to(device, non_blocking=pinned)
         masks = torch.full((num_rows, self._words), -1, dtype=torch.int32, device=device)
         return masks.index_copy_(0, indices, uploaded.to(device, non_blocking=pinned))

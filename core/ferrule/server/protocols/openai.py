@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.json import encode
 
+from ferrule.checks import Int64
 from ferrule.errors import FerruleError
 from ferrule.frontend.generation import Generation
 from ferrule.sampling_params import SamplingParams, StructuredOutputsParams
@@ -36,7 +37,7 @@ class Sampled(Generative, kw_only=True):
     """Fields that `SamplingParams` also has pass to it by name, and it checks them."""
 
     n: Annotated[int, Meta(ge=1, le=MAX_N)] | None = None
-    seed: int | None = None
+    seed: Int64 | None = None
     temperature: float | None = None
     top_p: float | None = None
     presence_penalty: float | None = None
@@ -63,7 +64,7 @@ class Sampled(Generative, kw_only=True):
 
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
-    priority: int = 0
+    priority: Int64 = 0
     cache_salt: Annotated[str, Meta(min_length=1, max_length=4096)] | None = None
     request_id: Name | None = None
     return_token_ids: bool | None = None
