@@ -137,6 +137,14 @@ def nested(depth):
         ({"json": nested(70)}, "nested more than 64"),
         ({"json": {"description": "x" * 2**20}}, "longer than"),
         ({"json": chain(5000)}, "too deeply"),
+        (
+            {
+                "grammar": "start: </s> <[300]> r0\n"
+                + "".join(f'r{i}: "a" r{i + 1}?\n' for i in range(5000))
+                + 'r5000: "b"'
+            },
+            "too deeply",
+        ),
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": "start: <no-such-token>"}, "no-such-token"),
         ({"regex": "\ud800"}, "surrogate"),

@@ -1,6 +1,7 @@
 """Compiles grammars, and refuses those that llguidance cannot follow or might not survive."""
 
 import functools
+import json
 import subprocess
 import sys
 from collections.abc import Set
@@ -11,6 +12,7 @@ import msgspec
 
 from ferrule.errors import FerruleError, describe
 from ferrule.protocol import Grammar
+from ferrule.tokens import trial
 from ferrule.tokens.tokenizer import Tokenizer
 
 _CACHED = 128
@@ -20,13 +22,6 @@ _QUIET = llguidance.LLParserLimits(verbose_errors=False)  # or errors would quot
 # enough to overflow a stack or to take minutes is first tried in a process of its own.
 _HARMLESS_CHARACTERS = 4096
 _TRIAL_SECONDS = 10
-_TRIAL = """
-import sys, threading
-sys.path[:] = sys.argv[1:]
-from llguidance import LLMatcher
-threading.stack_size(2**21)  # less than any thread has that will meet the grammar
-threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.buffer.read().decode()]).start()
-"""
 
 
 class Alphabet(msgspec.Struct, frozen=True):
@@ -34,6 +29,7 @@ class Alphabet(msgspec.Struct, frozen=True):
 
     tokenizer_json: str
     size: int
+    added_tokens: dict[str, int]
     eos_token_ids: list[int]
 
     @classmethod
@@ -41,7 +37,8 @@ class Alphabet(msgspec.Struct, frozen=True):
         if not eos_token_ids:
             raise FerruleError("the model names no end-of-text token")
         size = max(vocab_size, len(tokenizer))
-        return cls(tokenizer.backend_tokenizer.to_str(), size, sorted(eos_token_ids))
+        added = tokenizer.get_added_vocab()
+        return cls(tokenizer.backend_tokenizer.to_str(), size, added, sorted(eos_token_ids))
 
 
 class Grammars:
@@ -54,25 +51,22 @@ class Grammars:
         )
         self.compile = functools.lru_cache(_CACHED)(functools.partial(_compile, tokens))
         """For a source that has passed `check`, here or elsewhere."""
-        self.check = functools.lru_cache(_CACHED)(functools.partial(_try_and_compile, tokens))
+        self.check = functools.lru_cache(_CACHED)(
+            functools.partial(_try_and_compile, tokens, alphabet)
+        )
         """For a user's source."""
 
 
-def _try_and_compile(tokens: llguidance.LLTokenizer, source: str) -> Grammar:
+def _try_and_compile(tokens: llguidance.LLTokenizer, alphabet: Alphabet, source: str) -> Grammar:
     if len(source) > _HARMLESS_CHARACTERS:
-        command = [sys.executable, "-ISc", _TRIAL, *sys.path]
+        command = [sys.executable, "-IS", trial.__file__, *sys.path]
+        given = json.dumps([source, alphabet.size, alphabet.added_tokens]).encode()
         try:
             subprocess.run(
-                command,
-                input=source.encode(),
-                capture_output=True,
-                timeout=_TRIAL_SECONDS,
-                check=True,
+                command, input=given, capture_output=True, timeout=_TRIAL_SECONDS, check=True
             )
         except subprocess.TimeoutExpired:
-            raise FerruleError(
-                f"it takes over {_TRIAL_SECONDS} s to compile: simplify it"
-            ) from None
+            raise FerruleError(f"it takes over {_TRIAL_SECONDS} s to compile") from None
         except subprocess.CalledProcessError:
             raise FerruleError("its definitions refer to one another too deeply") from None
     return _compile(tokens, source)
