@@ -3,11 +3,16 @@
 from ferrule.server.protocols.base import Generative, Query
 from ferrule.server.protocols.chat import ChatRequest
 from ferrule.server.protocols.completions import CompletionRequest
+from ferrule.server.protocols.messages import CountTokensRequest, MessagesRequest
+from ferrule.server.protocols.responses import ResponsesRequest
 from ferrule.server.protocols.tokens import DetokenizeRequest, TokenizeRequest
 
 BODIES: list[type[Generative | Query]] = [
     ChatRequest,
     CompletionRequest,
+    ResponsesRequest,
+    MessagesRequest,
+    CountTokensRequest,
     TokenizeRequest,
     DetokenizeRequest,
 ]
