@@ -1,10 +1,11 @@
 """Log-probabilities, as results hold them."""
 
-from dataclasses import dataclass
+import msgspec
 
 
-@dataclass(slots=True)
-class Logprob:
+class Logprob(msgspec.Struct, gc=False):
+    """Untracked, since hundreds in each step would set off collections that stall the engine."""
+
     logprob: float
     rank: int | None = None
     """Among the whole vocabulary, from 1."""

@@ -1,13 +1,16 @@
 """A configuration can compile, pass in the interpreter and still be wrong on a card."""
 
+import random
+
 import pytest
 import torch
+import triton
 
-from ferrule import LLM, SamplingParams
+from ferrule import LLM, SamplingParams, StructuredOutputsParams
 from ferrule.worker.shapes import round_up
 from tests.gpu import rig
 from tests.gpu.models import MODELS
-from tests.support import accuracy, tiny_checkpoint
+from tests.support import accuracy, internals, tiny_checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -88,6 +91,34 @@ def test_real_weights_are_as_accurate_as_transformers(batch):
     assert len(llm._pipeline.executor.runner.graphs) > 2
     assert "Paris" in answer
     assert ours < 1.5 * theirs
+
+
+def test_a_fixed_set_of_graphs_compiles_and_captures_nothing_more(monkeypatch):
+    llm = LLM(SMOL, platform="cuda", dtype="bfloat16", kv_cache_memory_bytes=2**33)
+    internals.capture_all(llm)
+    graphs, compiled = llm._pipeline.executor.runner.graphs, []
+    captured = len(graphs)
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])
+    )
+    digits = StructuredOutputsParams(regex="[0-9]{30}")
+    kinds = [{}, {"temperature": 0}, {"top_p": 0.9}, {"logprobs": 3, "frequency_penalty": 1}]
+    kinds += [{"prompt_logprobs": 1}, {"structured_outputs": digits}]
+    rng, outputs = random.Random(0), []
+    for count, longest in (1, 7000), (3, 50), (20, 3000), (90, 400), (600, 60):
+        for mix in [*([kind] for kind in kinds), kinds]:
+            prompts = [rng.choices(range(9, 9000), k=rng.randint(1, longest)) for _ in range(count)]
+            params = [
+                SamplingParams(max_tokens=rng.randint(1, 30), seed=0, **rng.choice(mix))
+                for _ in prompts
+            ]
+            outputs += zip(params, llm.generate(prompts, params, use_tqdm=False), strict=True)
+    assert (len(graphs), compiled) == (captured, [])
+    for params, output in outputs:
+        assert output.outputs[0].finish_reason != "error"
+        assert not params.structured_outputs or output.outputs[0].text.isdecimal()
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    assert "Paris" in llm.chat(question, SamplingParams(temperature=0))[0].outputs[0].text
 
 
 def test_dropping_an_engine_gives_the_memory_back(tmp_path):

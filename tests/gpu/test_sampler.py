@@ -95,3 +95,11 @@ def test_reports_match_the_reference(mode, count):
     named = [logits.gather(1, top.token_ids.long()) for top in (found, expected)]
     assert torch.equal(*named)
     assert all(len(set(ids)) == count for ids in found.token_ids[:, 1:].tolist())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_masks_forbid_what_the_reference_does(dtype):
+    ours, reference = samplers()
+    logits = rig.random(ROWS, VOCAB).to(dtype)
+    masks = torch.randint(-(2**31), 2**31, (ROWS, -(-VOCAB // 32)), device=rig.DEVICE).int()
+    assert torch.equal(ours.restrict(logits, masks), reference.restrict(logits, masks))

@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from ferrule.errors import FerruleError
 from ferrule.logprobs import TokenLogprobs
