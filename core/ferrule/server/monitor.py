@@ -1,11 +1,13 @@
 """Follows requests through the engine, for metrics and traces."""
 
 import contextlib
+import itertools
 import operator
 import time
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
-from ferrule.errors import EngineDeadError
+from ferrule.errors import EngineDeadError, FerruleError, describe
 from ferrule.frontend.generation import Completion, Generation
 from ferrule.process.messages import Report
 from ferrule.protocol import Limits
@@ -13,6 +15,9 @@ from ferrule.server.answer import Answer
 from ferrule.server.config import ServiceConfig
 from ferrule.server.metrics import Metrics
 from ferrule.server.timeline import Timeline
+
+if TYPE_CHECKING:
+    from ferrule.server.traces import Traces
 
 _has_ended = operator.attrgetter("finish")
 
@@ -22,6 +27,7 @@ class Monitor:
 
     def __init__(self, config: ServiceConfig, model_name: str) -> None:
         self._metrics = Metrics(model_name)
+        self._traces = _traces(config.otlp_traces_endpoint) if config.otlp_traces_endpoint else None
         self._open: dict[int, Timeline] = {}
         self._steady: set[int] = set()
         """Those of the open requests that had a token in the last step."""
@@ -79,13 +85,16 @@ class Monitor:
                     self._end(completion, timeline, has_died)
                 self._metrics.n.observe(len(samples))
                 self._metrics.longest_output.observe(max(each.num_tokens for each in samples))
+            if self._traces:
+                self._traces.record(answer, list(itertools.chain(*prompts)), headers)
 
     def exposition(self, accept: str) -> tuple[bytes, str]:
         """The body of /metrics, and its content type."""
         return self._metrics.exposition(accept)
 
     def close(self) -> None:
-        pass
+        if self._traces:
+            self._traces.close()
 
     def _follow(self, generation: Generation, arrived: float, now: float) -> list[Timeline]:
         samples = [Timeline(request, arrived, now) for request in generation.requests]
@@ -140,3 +149,16 @@ class Monitor:
             metrics.decode.observe(decoding)
             metrics.inference.observe(timeline.last_token - timeline.scheduled)
             metrics.mean_gap.observe(decoding / max(timeline.num_tokens - 1, 1))
+
+
+def _traces(endpoint: str) -> "Traces":
+    try:
+        from ferrule.server.traces import Traces
+
+        return Traces(endpoint)
+    except ImportError as error:
+        raise FerruleError(
+            "otlp_traces_endpoint needs OpenTelemetry: pip install 'ferrule[otel]' "
+            f"({describe(error)})",
+            "otlp_traces_endpoint",
+        ) from None
