@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from ferrule import __version__
-from ferrule.cli import bench, chat, doctor, plugin, serve
+from ferrule.cli import bench, chat, doctor, plugin, run_batch, serve
 from ferrule.cli.flags import engine_errors
 from ferrule.cli.terminal import complain
 from ferrule.errors import EngineDeadError, FerruleError
@@ -38,6 +38,7 @@ app = typer.Typer(
     },
 )
 app.command(cls=serve.WithLists)(serve.serve)
+app.command(cls=serve.WithLists)(run_batch.run_batch)
 app.command()(chat.chat)
 app.command()(doctor.doctor)
 app.add_typer(bench.app, name="bench")
