@@ -8,7 +8,10 @@ import pydantic
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support import BOS, greedy, start
+from ferrule.server.config import ServiceConfig
+from ferrule.server.conversations import Conversations
+from ferrule.server.job import Chat
+from tests.support import BOS, greedy, internals, start
 from tests.support.puppet import say
 from tests.support.serving import MODEL
 
@@ -149,6 +152,30 @@ def test_f19_the_template_gets_arguments_as_objects_and_its_errors_are_refusals(
     assert refusal.value.param == "messages"
 
 
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{% for m in messages %}{{ m.content }};{% endfor %}", "a;b;c;d;"),
+        (
+            "{% for m in messages if m.role != 'system' or m == messages[0] %}"
+            "{{ m.content }};{% endfor %}",
+            "a\nc;b;d;",
+        ),
+    ],
+)
+def test_a_late_system_message_moves_only_if_the_template_would_lose_it(
+    assistant, template, expected
+):
+    messages = [
+        {"role": role, "content": text}
+        for role, text in zip(["system", "user"] * 2, "abcd", strict=True)
+    ]
+    chats = Conversations(
+        internals.intake(start(assistant)), ServiceConfig(), template, lambda _: None
+    )
+    assert chats.prompt(Chat(messages=messages), {})["prompt"] == expected
+
+
 def test_f20_parallel_calls_are_parsed_with_no_flag(ask):
     (choice,) = ask(say(f"Let me see.\n{TWO_CALLS}"), tools=[ADD, NOW]).choices
     assert calls_of(choice) == [("add", {"a": 42}), ("now", {})]
@@ -230,7 +257,9 @@ def test_a_budget_ends_the_thought(ask):
 
 def test_reasoning_can_be_turned_off_or_left_out(ask):
     said = say("<think>hm</think>yes")
-    assert thought_and_answer(ask(said, reasoning_effort="none"))[0] is None
+    plain = ask(said, reasoning_effort="none", tools=[ADD])
+    assert thought_and_answer(plain)[0] is None
+    assert plain.usage.completion_tokens_details.reasoning_tokens == 0
     assert thought_and_answer(ask(said, extra_body={"include_reasoning": False})) == (None, "yes")
 
 

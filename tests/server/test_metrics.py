@@ -57,6 +57,12 @@ def change(server):
     return lambda: read(server) - before
 
 
+def test_a_refusal_is_counted_by_its_status(server, change):
+    assert complete(server, prompt="a", model="other").status_code == 404
+    assert change()["ferrule:refusals_total"] == 1
+    assert any(sample.labels.get("status") == "404" for sample in samples(server))
+
+
 def test_all_that_the_dashboard_queries_has_the_model_and_engine_as_labels(server):
     labels = {sample.name: sample.labels for sample in samples(server)}
     for name in DASHBOARD:

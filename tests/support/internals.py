@@ -15,6 +15,10 @@ def holds_nothing(llm):
     return not scheduler.sequences and scheduler.pool.num_free == scheduler.limits.num_blocks
 
 
+def intake(llm):
+    return llm._pipeline.intake
+
+
 def capture_all(llm):
     """As an engine in a child process does before it is ready."""
     llm._pipeline.executor.runner.graphs.capture_all()

@@ -16,6 +16,8 @@ from ferrule.tokens.grammars import Alphabet, Grammars
 from ferrule.tokens.structures import grammar_source
 from ferrule.tokens.tokenizer import Tokenizer, single_id
 
+Stage = Literal["off", "possible", "open"]
+
 _TAIL = 8
 """A template's own `<think>` or `</think>` is among this many last tokens of a prompt."""
 
@@ -63,7 +65,7 @@ class Guidance:
         thinking = msgspec.structs.replace(self.marks, is_open=stage == "open", budget=budget)
         return grammar, None if stage == "off" else thinking
 
-    def stage_after(self, prompt: Prompt) -> Literal["off", "possible", "open"]:
+    def stage_after(self, prompt: Prompt) -> Stage:
         """Whether the prompt has closed a thought, has opened one, or leaves that to the model."""
         if not self.marks or self._tokenizer is None:
             return "off"

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -20,7 +21,7 @@ from ferrule.errors import FerruleError, describe
 from ferrule.phases import phase
 from ferrule.process import messages
 from ferrule.process.messages import Order, Reply
-from ferrule.protocol import Grammar, Request
+from ferrule.protocol import EngineOutput, Finish, Grammar, Request
 from ferrule.tokens.grammars import Grammars
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ class Loop:
             if engine.busy:
                 output = engine.step()
                 with phase("send"):
-                    channel.send(messages.Report(output, engine.scheduler.load))
+                    self._report(output)
 
     def _obey(self, order: Order) -> None:
         match order:
@@ -82,7 +83,7 @@ class Loop:
                     self._compiling.pop(request_id, None)
                     self._engine.abort(request_id)
                 if not self._engine.busy:
-                    self._channel.send(messages.Report(None, self._engine.scheduler.load))
+                    self._report(None)
             case messages.Open(alphabet):
                 self._grammars = Grammars(alphabet) if alphabet else None
                 self._channel.send(messages.Done())
@@ -100,7 +101,14 @@ class Loop:
     def _add_compiled(self) -> None:
         for request, compiled in [each for each in self._compiling.values() if each[1].done()]:
             del self._compiling[request.id]
-            self._engine.add(msgspec.structs.replace(request, grammar=compiled.result()))
+            if error := compiled.exception():
+                finished = {request.id: Finish("error", describe(error))}
+                self._report(EngineOutput([], [], None, {}, {}, finished, time.monotonic()))
+            else:
+                self._engine.add(msgspec.structs.replace(request, grammar=compiled.result()))
+
+    def _report(self, output: EngineOutput | None) -> None:
+        self._channel.send(messages.Report(output, self._engine.scheduler.load))
 
     def _do(self, action: messages.Action) -> messages.Done:
         actions = {

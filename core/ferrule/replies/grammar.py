@@ -99,7 +99,8 @@ def _arguments(tool: Tool) -> Schema:
         return _NO_ARGUMENTS
     kind = tool.parameters.get("type", "object")
     if kind != "object" and not (isinstance(kind, list) and "object" in kind):
-        raise FerruleError(f"the parameters of the tool {tool.name!r} must have the type 'object'")
+        message = f"in tools, the parameters of {tool.name!r} must have the type 'object'"
+        raise FerruleError(message, "tools")
     return tool.parameters | {"type": "object"}
 
 

@@ -43,8 +43,8 @@ class Choice:
         self,
         index: int,
         completion: Completion,
-        parser: ReplyParser | None,
-        thought_end: int | None,
+        parser: ReplyParser | None = None,
+        thought_end: int | None = None,
     ) -> None:
         self._index, self._completion, self._parser = index, completion, parser
         self._thought_end = thought_end

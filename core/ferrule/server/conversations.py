@@ -1,5 +1,6 @@
 """From a chat to its prompt, to the grammar that its tools call for, and to its reply's parser."""
 
+import functools
 import inspect
 import os
 import reprlib
@@ -10,8 +11,8 @@ from typing import Any, Literal
 from ferrule.checks import checked
 from ferrule.errors import FerruleError, describe
 from ferrule.frontend.chat import render_prompt
+from ferrule.frontend.guidance import Stage
 from ferrule.frontend.intake import Intake
-from ferrule.frontend.prompts import Prompt
 from ferrule.inputs import TokensPrompt
 from ferrule.replies import (
     END_THINK,
@@ -68,6 +69,8 @@ class Conversations:
         }
         knows_developer = "developer" in (template or self.template)
         messages = [_for_template(message, knows_developer) for message in chat.messages]
+        if not (template or self._takes_late_instructions):
+            messages = _with_instructions_first(messages)
         return render_prompt(self._intake.prompts, messages, tokenization, options)
 
     def form(
@@ -100,12 +103,25 @@ class Conversations:
             self._texts[marks] = Vocabulary(tokenizer, special_ids(tokenizer) - kept)
         return self._texts[marks]
 
-    def parser(self, chat: Chat, prompt: Prompt) -> ReplyParser | None:
+    def parser(self, chat: Chat, stage: Stage) -> ReplyParser | None:
         """None if the reply can only be text."""
-        stage, format = self._intake.guidance.stage_after(prompt), self._format_of(chat)
+        format = self._format_of(chat)
         if stage == "off" and not format:
             return None
         return ReplyParser(stage, format, _callable(chat), _is_single(chat))
+
+    @functools.cached_property
+    def _takes_late_instructions(self) -> bool:
+        """Some templates refuse a system message that is not the first, and some drop it."""
+        roles = "user", "assistant", "system", "user"
+        messages = [{"role": role, "content": f"turn {i}"} for i, role in enumerate(roles)]
+        try:
+            prompt = render_prompt(
+                self._intake.prompts, messages, None, {"chat_template": self._template}
+            )
+        except FerruleError:
+            return False
+        return "turn 2" in prompt["prompt"]
 
     def _format_of(self, chat: Chat) -> ToolFormat | None:
         """None if no tool may be called."""
@@ -165,6 +181,14 @@ def _for_template(message: Message, knows_developer: bool) -> dict[str, Any]:
     if message["role"] == "developer" and not knows_developer:
         plain["role"] = "system"
     return plain
+
+
+def _with_instructions_first(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if all(message["role"] != "system" for message in messages[1:]):
+        return messages
+    contents = (message.get("content", "") for message in messages if message["role"] == "system")
+    parts = [part for each in contents for part in ([each] if isinstance(each, str) else each)]
+    return [{"role": "system", "content": parts}, *(m for m in messages if m["role"] != "system")]
 
 
 def _check_tools(chat: Chat) -> None:

@@ -33,6 +33,7 @@ class Exchange(Response):
             response = await self._respond(Headers(scope=scope), receive, send)
         except Exception as error:
             response = refusing(Refusal.of(error), self._kind.path)
+            self._service.monitor.refused(response.status_code)
         if response:
             await response(scope, receive, send)
 

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
@@ -60,6 +61,7 @@ class Metrics(Collector):
         self.prompt_tokens = self.cached_tokens = self.generation_tokens = 0
         self.cache_queries = self.cache_hits = 0
         self.endings: dict[str, int] = dict.fromkeys(get_args(FinishReason), 0)
+        self.refusals = Counter[int]()
         self.first_token = Histogram(
             "time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN
         )
@@ -121,10 +123,15 @@ class Metrics(Collector):
             labels = self._labels | {"finished_reason": reason}
             ended.add_sample(f"{ended.name}_total", labels, count)
         yield ended
-        if self.cache_config:
-            info = Metric("vllm:cache_config_info", "The cache's settings, as labels.", "gauge")
-            info.add_sample(info.name, self.cache_config | {"engine": "0"}, 1)
-            yield info
+        refused = Metric("ferrule:refusals", "Requests that got an error status.", "counter")
+        for status, count in self.refusals.items():
+            refused.add_sample(
+                f"{refused.name}_total", self._labels | {"status": str(status)}, count
+            )
+        yield refused
+        info = Metric("vllm:cache_config_info", "The cache's settings, as labels.", "gauge")
+        info.add_sample(info.name, self.cache_config | {"engine": "0"}, 1)
+        yield info
         for each in vars(self).values():
             if isinstance(each, Histogram):
                 yield each.family(self._labels)

@@ -72,8 +72,6 @@ class Monitor:
         self, answer: Answer, arrived: float, headers: Mapping[str, str]
     ) -> Iterator[None]:
         """From just before the engine gets the requests, until they have ended and been sent."""
-        if not self._metrics.cache_config:
-            self.started(answer.intake.limits)
         now, ticket = time.monotonic(), answer.ticket
         prompts = [self._follow(generation, arrived, now) for generation in ticket.generations]
         try:
@@ -87,6 +85,9 @@ class Monitor:
                 self._metrics.longest_output.observe(max(each.num_tokens for each in samples))
             if self._traces:
                 self._traces.record(answer, list(itertools.chain(*prompts)), headers)
+
+    def refused(self, status: int) -> None:
+        self._metrics.refusals[status] += 1
 
     def exposition(self, accept: str) -> tuple[bytes, str]:
         """The body of /metrics, and its content type."""

@@ -45,10 +45,11 @@ class Service:
         self.config, self.names = config, config.served_model_name or [engine.model]
         template, formats = read_template(config.chat_template), Plugins().tool_formats()
         choose = functools.partial(choose_format, config.tool_call_parser, extra=formats)
-        choose("")
+        choose("")  # refuses an unknown name
         self.monitor = Monitor(config, self.names[0])
         self.pipeline = AsyncPipeline(engine, self.monitor.stepped)
         self.intake = self.pipeline.intake
+        self.monitor.started(self.intake.limits)
         self.conversations = Conversations(self.intake, config, template, choose)
         self.capacity = self.intake.limits.max_num_seqs + config.max_queued_requests
         self._num_open = 0
@@ -120,19 +121,11 @@ class Service:
             generations = self._check(job)
         except FerruleError as error:
             raise body.in_own_terms(error) from None
-        chat = job.source if isinstance(job.source, Chat) else None
-        marks, choices = self.intake.guidance.marks, list[Choice]()
-        for generation in generations:
-            for completion in generation.completions:
-                parser = self.conversations.parser(chat, generation.prompt) if chat else None
-                choices.append(
-                    Choice(len(choices), completion, parser, marks.end_id if marks else None)
-                )
         answer = Answer(
             id=job.request_id or request_id or uuid.uuid4().hex,
             model=body.model or self.names[0],
             ticket=Ticket(generations, bool(body.stream)),
-            choices=choices,
+            choices=self._choices(job, generations),
             intake=self.intake,
             new_call_id=(self.conversations.format or FALLBACK).new_call_id,
             tokens_as_ids=self.config.return_tokens_as_token_ids,
@@ -141,6 +134,20 @@ class Service:
             for prompt in (each.prompt.text or each.prompt.as_list for each in generations):
                 logger.info("Request %r: %r", answer.id, prompt[: self.config.max_log_len])
         return body.writer(answer)
+
+    def _choices(self, job: Job, generations: list[Generation]) -> list[Choice]:
+        completions = enumerate(each for g in generations for each in g.completions)
+        if not isinstance(chat := job.source, Chat):
+            return [Choice(index, completion) for index, completion in completions]
+        marks, stage = (
+            self.intake.guidance.marks,
+            self.intake.guidance.stage_after(generations[0].prompt),
+        )
+        thought_end = marks.end_id if marks and stage != "off" else None
+        return [
+            Choice(index, completion, self.conversations.parser(chat, stage), thought_end)
+            for index, completion in completions
+        ]
 
     def _check(self, job: Job) -> list[Generation]:
         params, text = self._params(job), None
