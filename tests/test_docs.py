@@ -7,11 +7,15 @@ import pytest
 
 from ferrule import SamplingParams
 from ferrule.config import EngineConfig
+from ferrule.server.config import HttpConfig, ServiceConfig
+from ferrule.server.protocols import BODIES
 
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/llm.md", "docs/sampling.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/llm.md", "docs/sampling.md", "docs/structured.md"]
+)
 def test_the_programs_on_a_page_run_as_written(page, monkeypatch, capsys):
     monkeypatch.setenv("FERRULE_PLATFORM", "reference")
     programs = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -25,6 +29,13 @@ def test_the_programs_on_a_page_run_as_written(page, monkeypatch, capsys):
 def test_a_page_names_every_setting(page, record):
     words = set(re.findall(r"\w+", (ROOT / f"docs/{page}.md").read_text()))
     assert words >= set(record.__struct_fields__)
+
+
+def test_the_servers_pages_name_every_flag_and_route():
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("server", "api"))
+    names = *HttpConfig.__struct_fields__, *ServiceConfig.__struct_fields__
+    wanted = [f"--{name.replace('_', '-')}" for name in names] + [kind.path for kind in BODIES]
+    assert [each for each in wanted if each not in text] == []
 
 
 def test_links_between_pages_lead_somewhere():

@@ -38,7 +38,7 @@ class Graphs:
     def pad(self, shape: Shape) -> Shape | None:
         """The shape of the graph for such a step, or None if it runs eagerly."""
         padded = self._shapes.pad(shape)
-        return padded if self._backend and padded and self._backend.takes(padded) else None
+        return padded if padded and self._takes(padded) else None
 
     def whole(self, frame: Frame) -> Graph[Sampled] | None:
         """From token ids to sampled ids."""
@@ -57,15 +57,22 @@ class Graphs:
 
         Those that matter most come first, in case the platform runs out.
         """
-        shapes, frame = self._shapes.every(), self._segments.staging.frame
-        for shape in sorted(shapes, key=lambda shape: (not shape.decode, shape.context)):
-            if self._backend and self._backend.takes(shape):
+        shapes, frame = (
+            list(filter(self._takes, self._shapes.every())),
+            self._segments.staging.frame,
+        )
+        by_worth = sorted(shapes, key=lambda shape: (not shape.decode, shape.context, shape.tokens))
+        for shape in shapes[:1] + by_worth:  # the others reuse the memory of the largest
+            if self._takes(shape):
                 self.body(frame(shape, Needs()))
-        for shape in shapes:
-            if shape.decode and shape.requests <= _MAX_SHORT_BATCH and self.pad(shape):
+        for shape in by_worth:
+            if shape.decode and shape.requests <= _MAX_SHORT_BATCH and self._takes(shape):
                 self.whole(frame(shape, Needs()))
                 self.whole(frame(shape, Needs(filters=True)))
         self._closed = True
+
+    def _takes(self, shape: Shape) -> bool:
+        return self._backend is not None and self._backend.takes(shape)
 
     def _get(
         self, segment: Callable[[Frame], Result], frame: Frame, needs: Needs | None
