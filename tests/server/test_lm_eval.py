@@ -6,10 +6,10 @@ from tests.support import SMOL
 from tests.support.serving import MODEL, Server
 
 QUESTIONS = [
-    ("Which animal says moo?", ["a cow", "a duck", "a small green frog"], 0),
-    ("What is the capital of Italy?", ["Zürich", "Rome", "The capital of Italy is Rome"], 1),
-    ("What do bees make?", ["glass", "paper boats", "Honey"], 2),
-    ("How many legs has a spider?", ["2", "8", "100"], 1),
+    ("The animal that says moo is", ["a cow", "a duck", "a small green frog"], 0),
+    ("The capital of Italy is", ["Zürich", "Rome", "Oslo"], 1),
+    ("Bees are kept for their", ["glass", "paper boats", "honey"], 2),
+    ("1, 2, 3, 4,", ["2", "5", "100"], 1),
 ]
 PASSAGE = (
     "The ferry left at dawn with nine passengers and a crate of lemons.\n\n"
@@ -38,7 +38,7 @@ def evaluate(backend, **arguments):
             "choose",
             [dict(zip(("question", "options", "right"), each, strict=True)) for each in QUESTIONS],
             output_type="multiple_choice",
-            doc_to_text="Question: {{question}}\nAnswer:",
+            doc_to_text="question",
             doc_to_choice="options",
             doc_to_target="right",
             metric_list=[{"metric": "acc"}, {"metric": "acc_norm"}],
