@@ -4,6 +4,7 @@ import json
 import re
 
 import jsonschema
+import llguidance
 import pytest
 
 from ferrule import FerruleError, SamplingParams, StructuredOutputsParams
@@ -217,3 +218,13 @@ def test_a_model_that_cannot_think_refuses_a_budget_and_a_parser(llm, tiny):
         llm.generate("the", SamplingParams(thinking_token_budget=5))
     with pytest.raises(FerruleError, match="reasoning_parser='qwen3' needs <think>"):
         start(tiny, reasoning_parser="qwen3")
+
+
+def test_requests_with_one_grammar_wear_out_no_lexer(llm, monkeypatch):
+    """Nearly every token of this pattern takes its lexer to a state that it has never been in."""
+    few_states = llguidance.LLParserLimits(max_lexer_states=1500)
+    monkeypatch.setattr("ferrule.tokens.grammars._QUIET", few_states)
+    monkeypatch.setattr("ferrule.tokens.grammars._LEXERS_LIFE", 32)
+    params = [held_to(40, seed, regex="[xy]*x[xy]{40}z") for seed in range(400)]
+    outputs = llm.generate(["the"] * 400, params)
+    assert {output.outputs[0].finish_reason for output in outputs} == {"length"}

@@ -25,12 +25,12 @@ class Limits(Struct, frozen=True):
 
 
 class Grammar:
-    """In llguidance's syntax. Only the source travels, and each process compiles its own."""
+    """In llguidance's syntax. Only the source travels between processes."""
 
-    def __init__(self, source: str, matcher: Any = None) -> None:
+    def __init__(self, source: str) -> None:
         self.source = source
-        self.matcher = matcher
-        """At the start of the grammar, and shared: a request follows a copy."""
+        self.matcher: Any = None
+        """Set before the engine has the request. It is shared, so the request follows a copy."""
 
 
 class Thinking(Struct, frozen=True):

@@ -9,7 +9,7 @@ import msgspec
 from ferrule.config import ReasoningParser
 from ferrule.errors import FerruleError, describe
 from ferrule.frontend.prompts import Prompt
-from ferrule.protocol import Grammar, Thinking
+from ferrule.protocol import Thinking
 from ferrule.replies import END_THINK, THINK
 from ferrule.sampling_params import SamplingParams
 from ferrule.tokens.grammars import Alphabet, Grammars
@@ -47,7 +47,7 @@ class Guidance:
 
     def of(
         self, prompt: Prompt, params: SamplingParams, is_chat: bool
-    ) -> tuple[Grammar | None, Thinking | None]:
+    ) -> tuple[str | None, Thinking | None]:
         """Where nothing will part the thought from the answer, a grammar binds from the start."""
         budget, grammar = params.thinking_token_budget, None
         if budget is not None and not self.marks:
@@ -55,7 +55,7 @@ class Guidance:
             raise FerruleError(message, "thinking_token_budget")
         if params.structured_outputs:
             try:
-                grammar = self.grammars.check(grammar_source(params.structured_outputs))
+                self.grammars.check(grammar := grammar_source(params.structured_outputs))
             except (FerruleError, UnicodeError) as error:
                 raise FerruleError(f"structured_outputs: {error}", "structured_outputs") from None
         is_parted = is_chat or self._parser != "auto"

@@ -41,6 +41,9 @@ class Pipeline:
         """Yields a generation whenever it has news. If the caller leaves, the rest are aborted."""
         inbox: Inbox = {}
         unfinished = set(generations)
+        for request in (request for each in generations for request in each.requests):
+            if request.grammar:
+                self.intake.guidance.grammars.prepare(request.grammar)
         try:
             with self._driving():
                 for generation in generations:

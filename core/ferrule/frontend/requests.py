@@ -15,7 +15,7 @@ from ferrule.errors import FerruleError
 from ferrule.frontend.guidance import Guidance
 from ferrule.frontend.prompts import Prompt, check_token_ids
 from ferrule.processors import AdapterLogitsProcessor
-from ferrule.protocol import Limits, Request
+from ferrule.protocol import Grammar, Limits, Request
 from ferrule.sampling_params import SamplingParams
 from ferrule.tokens.tokenizer import Tokenizer
 
@@ -98,7 +98,7 @@ class RequestMaker:
                 bad_words,
                 int(priority),
                 prompt.cache_salt,
-                grammar,
+                Grammar(grammar) if grammar else None,
                 thinking,
             )
             for index in range(params.n)

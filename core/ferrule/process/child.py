@@ -13,15 +13,13 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from ferrule.config import EngineConfig
 from ferrule.engine.engine import Engine
 from ferrule.errors import FerruleError, describe
 from ferrule.phases import phase
 from ferrule.process import messages
 from ferrule.process.messages import Order, Reply
-from ferrule.protocol import EngineOutput, Finish, Grammar, Request
+from ferrule.protocol import EngineOutput, Finish, Request
 from ferrule.tokens.grammars import Grammars
 
 if TYPE_CHECKING:
@@ -58,8 +56,8 @@ class Loop:
     def __init__(self, config: EngineConfig, executor: "LocalExecutor", channel: Channel) -> None:
         self._engine, self._executor, self._channel = Engine(config, executor), executor, channel
         self._grammars: Grammars | None = None
-        self._compiler = ThreadPoolExecutor(2, "ferrule-grammar")
-        self._compiling: dict[int, tuple[Request, Future[Grammar]]] = {}
+        self._compiler = ThreadPoolExecutor(4, "ferrule-grammar")
+        self._compiling: dict[int, tuple[Request, Future[None]]] = {}
 
     def run(self) -> None:
         engine, channel = self._engine, self._channel
@@ -80,7 +78,8 @@ class Loop:
                 self._add(requests)
             case messages.Abort(request_ids):
                 for request_id in request_ids:
-                    self._compiling.pop(request_id, None)
+                    if waiting := self._compiling.pop(request_id, None):
+                        waiting[1].cancel()
                     self._engine.abort(request_id)
                 if not self._engine.busy:
                     self._report(None)
@@ -91,11 +90,11 @@ class Loop:
                 self._channel.send(self._do(action))
 
     def _add(self, requests: list[Request]) -> None:
-        if (grammar := requests[0].grammar) and self._grammars:
-            compiled = self._compiler.submit(self._grammars.compile, grammar.source)
-            self._compiling.update((request.id, (request, compiled)) for request in requests)
-        else:
-            for request in requests:
+        for request in requests:
+            if request.grammar and self._grammars:
+                compiled = self._compiler.submit(self._grammars.prepare, request.grammar)
+                self._compiling[request.id] = request, compiled
+            else:
                 self._engine.add(request)
 
     def _add_compiled(self) -> None:
@@ -105,7 +104,7 @@ class Loop:
                 finished = {request.id: Finish("error", describe(error))}
                 self._report(EngineOutput([], [], None, {}, {}, finished, time.monotonic()))
             else:
-                self._engine.add(msgspec.structs.replace(request, grammar=compiled.result()))
+                self._engine.add(request)
 
     def _report(self, output: EngineOutput | None) -> None:
         self._channel.send(messages.Report(output, self._engine.scheduler.load))

@@ -1,6 +1,7 @@
 """Compiles grammars, and refuses those that llguidance cannot follow or might not survive."""
 
 import functools
+import itertools
 import json
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from ferrule.tokens import trial
 from ferrule.tokens.tokenizer import Tokenizer
 
 _CACHED = 128
+_LEXERS = 16
+_LEXERS_LIFE = 1024  # in requests
 _QUIET = llguidance.LLParserLimits(verbose_errors=False)  # or errors would quote the output
 
 # llguidance recurses along chains of rules, and nothing interrupts it. A grammar that is long
@@ -49,15 +52,22 @@ class Grammars:
         self.tokens = tokens = llguidance.LLTokenizer(
             alphabet.tokenizer_json, alphabet.size, alphabet.eos_token_ids
         )
-        self.compile = functools.lru_cache(_CACHED)(functools.partial(_compile, tokens))
-        """For a source that has passed `check`, here or elsewhere."""
-        self.check = functools.lru_cache(_CACHED)(
-            functools.partial(_try_and_compile, tokens, alphabet)
-        )
-        """For a user's source."""
+        self.check = functools.lru_cache(_CACHED)(functools.partial(_check, tokens, alphabet))
+        """Raises for a source that cannot be followed."""
+        self._compiled = functools.lru_cache(_CACHED)(lambda source, *_: _compile(tokens, source))
+        self._turns = itertools.count()
+
+    def prepare(self, grammar: Grammar) -> None:
+        """Gives a matcher to a grammar that has passed `check`, here or elsewhere.
+
+        The copies of a matcher share its lexer, which is behind a lock and only ever grows. So
+        requests take turns among several, and those are compiled afresh from time to time.
+        """
+        turn = next(self._turns)
+        grammar.matcher = self._compiled(grammar.source, turn % _LEXERS, turn // _LEXERS_LIFE)
 
 
-def _try_and_compile(tokens: llguidance.LLTokenizer, alphabet: Alphabet, source: str) -> Grammar:
+def _check(tokens: llguidance.LLTokenizer, alphabet: Alphabet, source: str) -> None:
     if len(source) > _HARMLESS_CHARACTERS:
         command = [sys.executable, "-IS", trial.__file__, *sys.path]
         given = json.dumps([source, alphabet.size, alphabet.added_tokens]).encode()
@@ -69,10 +79,10 @@ def _try_and_compile(tokens: llguidance.LLTokenizer, alphabet: Alphabet, source:
             raise FerruleError(f"it takes over {_TRIAL_SECONDS} s to compile") from None
         except subprocess.CalledProcessError:
             raise FerruleError("its definitions refer to one another too deeply") from None
-    return _compile(tokens, source)
+    _compile(tokens, source)
 
 
-def _compile(tokens: llguidance.LLTokenizer, source: str) -> Grammar:
+def _compile(tokens: llguidance.LLTokenizer, source: str) -> llguidance.LLMatcher:
     try:
         matcher = llguidance.LLMatcher(tokens, source, log_level=0, limits=_QUIET)
     except Exception as error:
@@ -80,4 +90,4 @@ def _compile(tokens: llguidance.LLTokenizer, source: str) -> Grammar:
     matcher.compute_bitmask()  # finds a grammar that allows nothing, and warms every later copy
     if matcher.is_error():
         raise FerruleError(" ".join(matcher.get_error().split())[:400])
-    return Grammar(source, matcher)
+    return matcher
