@@ -70,6 +70,11 @@ def responses(evaluation, name):
     return [each for item in evaluation["samples"][name] for each in item["filtered_resps"]]
 
 
+def figures(evaluation):
+    results = evaluation["results"].values()
+    return {name: x for metrics in results for name, x in metrics.items() if isinstance(x, float)}
+
+
 def test_local_completions_gives_the_scores_of_the_hf_backend():
     with Server(SMOL, "--max-model-len", 512) as server:
         url = f"{server.url}/v1/completions"
@@ -83,10 +88,9 @@ def test_local_completions_gives_the_scores_of_the_hf_backend():
     scores = [*scores, *responses(ours, "read")]
     their_scores = [*their_scores, *responses(theirs, "read")]
     gap = max(abs(a - b) for a, b in zip(scores, their_scores, strict=True))
-    print(f"{len(scores)} log-likelihoods differ by at most {gap:.1e}", ours["results"])
+    print(f"{len(scores)} log-likelihoods differ by at most {gap:.1e}", figures(ours))
     assert len(scores) == 13 and gap < 2e-3
     assert are_greedy == theirs_are_greedy and set(are_greedy) == {False, True}
     assert responses(ours, "write") == responses(theirs, "write")
     assert responses(ours, "write")[0] == " Paris"
-    for name, metrics in theirs["results"].items():
-        assert ours["results"][name] == pytest.approx(metrics, rel=1e-4)
+    assert figures(ours) == pytest.approx(figures(theirs), rel=1e-4)
