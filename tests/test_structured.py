@@ -222,7 +222,7 @@ def test_a_model_that_cannot_think_refuses_a_budget_and_a_parser(llm, tiny):
 
 def test_requests_with_one_grammar_wear_out_no_lexer(llm, monkeypatch):
     """Nearly every token of this pattern takes its lexer to a state that it has never been in."""
-    few_states = llguidance.LLParserLimits(max_lexer_states=1500)
+    few_states = llguidance.LLParserLimits(max_lexer_states=300)
     monkeypatch.setattr("ferrule.tokens.grammars._QUIET", few_states)
     monkeypatch.setattr("ferrule.tokens.grammars._LEXERS_LIFE", 32)
     params = [held_to(40, seed, regex="[xy]*x[xy]{40}z") for seed in range(400)]

@@ -165,6 +165,12 @@ LIMITS = {
     "schema size": (CHAT, "response_format", as_format(nested(0)), as_format(HUGE_SCHEMA)),
     "tool depth": (CHAT, "tools", as_tool(nested(20)), as_tool(nested(65))),
     "tool size": (CHAT, "tools", as_tool(nested(0)), as_tool(HUGE_SCHEMA)),
+    "parameters in all": (
+        COMPLETIONS,
+        "allowed_token_ids",
+        {"allowed_token_ids": [5] * 100_000},
+        {"allowed_token_ids": [5] * 100_000, "n": 128},
+    ),
     "regex size": (
         COMPLETIONS,
         "structured_outputs",
@@ -217,6 +223,20 @@ def test_a_client_that_stops_sending_its_headers_is_dropped(strict):
     with socket.create_connection((url.host, url.port), timeout=20) as connection:
         connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: local")
         assert connection.recv(12) in (b"", b"HTTP/1.1 408")
+
+
+def test_headers_without_end_are_refused_before_any_key_is_asked_for(strict):
+    url = httpx.URL(strict.url)
+    connection = socket.create_connection((url.host, url.port), timeout=20)
+    connection.sendall(b"GET /v1/models HTTP/1.1\r\nx-long: " + b"x" * 2**16)
+    assert status_of(connection) == 400
+
+
+def test_an_offer_of_http_2_does_not_cost_a_request_its_body(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEA"}
+    for _ in range(2):  # the connection stays in use
+        response = server.http.post(CHAT, json=body_for(CHAT, say("hi")), headers=offer)
+        assert response.json()["choices"][0]["message"]["content"] == "hi"
 
 
 @pytest.mark.parametrize("path", FIELDS)

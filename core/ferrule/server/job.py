@@ -10,6 +10,8 @@ MAX_SAMPLES = 4096
 """Of all the prompts of a request together."""
 MAX_LOGPROBS = 2**24
 """The entries that a request could come to hold."""
+MAX_PARAMS_BYTES = 2**23
+"""Of its sampling parameters as JSON, counted for each sample, as the engine has to read them."""
 MAX_TOOLS = 1024
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]

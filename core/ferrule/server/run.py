@@ -7,7 +7,7 @@ import logging
 import math
 import socket
 import time
-from typing import Any
+from typing import cast
 
 import uvicorn
 import uvloop
@@ -18,6 +18,7 @@ from ferrule.errors import FerruleError, describe
 from ferrule.server import listener
 from ferrule.server.app import import_middleware, make_app
 from ferrule.server.config import HttpConfig, ServiceConfig
+from ferrule.server.connection import Connection
 from ferrule.server.keys import api_keys
 from ferrule.server.refusals import Refusal
 from ferrule.server.service import Service
@@ -39,7 +40,7 @@ def serve(engine: EngineConfig, serving: ServiceConfig, http: HttpConfig) -> Non
         config = uvicorn.Config(
             make_app(service, http, middleware),
             root_path=http.root_path,
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             server_header=False,
@@ -66,15 +67,14 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, service: Service, http: HttpConfig) -> None:
         super().__init__(config)
         self._pipeline, self._http = service.pipeline, http
-        self._backlogs: dict[Any, tuple[int, float]] = {}
-        """For each connection with unsent bytes: how many, and since when they have not shrunk."""
 
     async def on_tick(self, counter: int) -> bool:
         if self._pipeline.death:
             return True
         self._pipeline.watch()
-        if counter % 10 == 0:
-            self._drop_stalled_clients()
+        if counter % 10 == 0:  # of ten ticks a second
+            for connection in list(self.server_state.connections):
+                cast(Connection, connection).cut_if_stalled(self._http.client_timeout)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -85,15 +85,6 @@ class _Server(uvicorn.Server):
 
         asyncio.get_running_loop().call_later(self._http.shutdown_timeout, cut_off)
         await super().shutdown(sockets)
-
-    def _drop_stalled_clients(self) -> None:
-        now, before, self._backlogs = time.monotonic(), self._backlogs, {}
-        for transport in [connection.transport for connection in self.server_state.connections]:
-            if size := transport.get_write_buffer_size():
-                old_size, since = before.get(transport, (size, now))
-                self._backlogs[transport] = size, since if size >= old_size else now
-                if now - self._backlogs[transport][1] > self._http.client_timeout:
-                    transport.abort()
 
 
 def _summary(

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import asdict
 
 from ferrule.config import EngineConfig
 from ferrule.discovery import Plugins
@@ -62,7 +63,9 @@ class Service:
         """The request runs within it, and counts as open until the answer has been sent."""
         arrived = time.monotonic()
         with self._holding(1):
-            writer = await self.aside(self._prepare, kind, data, headers.get("x-request-id"))
+            writer = await self.aside(
+                self._prepare, kind, data, headers.get("x-request-id", "")[:256]
+            )
         del data
         answer = writer.answer
         with self._holding(len(answer.choices)), self.monitor.watching(answer, arrived, headers):
@@ -114,7 +117,7 @@ class Service:
         self.check_name(body.model or self.names[0])
         return body
 
-    def _prepare(self, kind: type[Generative], data: bytes, request_id: str | None) -> Writer:
+    def _prepare(self, kind: type[Generative], data: bytes, request_id: str) -> Writer:
         body = self._read(kind, data)
         job = body.job()
         try:
@@ -160,10 +163,7 @@ class Service:
             text = self.conversations.text(chat)
         else:
             prompts = [{"prompt" if isinstance(p, str) else "prompt_token_ids": p} for p in chat]
-        if (count := len(prompts) * params.n) > (most := min(limits.MAX_SAMPLES, self.capacity)):
-            raise FerruleError(
-                f"n samples of each prompt make {count}, but {most} is the most", "n"
-            )
+        _check_size(params, len(prompts) * params.n, min(limits.MAX_SAMPLES, self.capacity))
         generations = self.intake.check(
             [prompt | {"cache_salt": job.cache_salt} for prompt in prompts],
             [params] * len(prompts),
@@ -181,7 +181,22 @@ class Service:
 
     def _params(self, job: Job) -> SamplingParams:
         given = {name: value for name, value in job.sampling.items() if value is not None}
-        return SamplingParams(**msgspec.structs.asdict(self.intake.model_params) | given)
+        return SamplingParams(**asdict(self.intake.model_params) | given)
+
+
+def _check_size(params: SamplingParams, num_samples: int, most: int) -> None:
+    if num_samples > most:
+        raise FerruleError(
+            f"n samples of each prompt make {num_samples}, but {most} is the most", "n"
+        )
+    if len(msgspec.json.encode(params)) * num_samples > limits.MAX_PARAMS_BYTES:
+        sizes = {name: len(msgspec.json.encode(value)) for name, value in asdict(params).items()}
+        largest = max(sizes, key=sizes.__getitem__)
+        raise FerruleError(
+            f"{largest}, counted for each sample, is over {limits.MAX_PARAMS_BYTES} bytes: "
+            "shorten it, or ask for fewer samples",
+            largest,
+        )
 
 
 def _most_logprobs(generation: Generation) -> int:

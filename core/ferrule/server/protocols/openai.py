@@ -17,6 +17,8 @@ from ferrule.server.refusals import Refusal
 
 _MAX_BIAS = 100
 
+_Scalar = str | bool | Int64 | float | None
+
 
 class JsonSchema(Struct):
     schema: dict[str, Any]
@@ -51,7 +53,7 @@ class Sampled(Generative, kw_only=True):
     min_p: float | None = None
     repetition_penalty: float | None = None
     allowed_token_ids: list[int] | None = None
-    bad_words: Annotated[list[Stop], Meta(max_length=1024)] | None = None
+    bad_words: Annotated[list[Name], Meta(max_length=1024)] | None = None
     min_tokens: int | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=1024)] | None = None
     ignore_eos: bool | None = None
@@ -60,7 +62,7 @@ class Sampled(Generative, kw_only=True):
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
     thinking_token_budget: int | None = None
-    vllm_xargs: dict[str, Any] | None = None
+    vllm_xargs: dict[str, _Scalar | list[_Scalar]] | None = None
 
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
