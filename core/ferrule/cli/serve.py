@@ -21,7 +21,8 @@ class WithLists(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         lists = {name for each in self.params if each.multiple for name in each.opts}
-        has_model = bool(args) and (not args[0].startswith("-") or "--model" in args)
+        flags = {word.partition("=")[0] for word in args}
+        has_model = flags & {"--model", "--config"} or (args and not args[0].startswith("-"))
         spelled_out: list[str] = []
         for word in args:
             follows_item = len(spelled_out) > 1 and spelled_out[-2].replace("_", "-") in lists
