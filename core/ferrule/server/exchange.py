@@ -49,7 +49,8 @@ class Exchange(Response):
             try:
                 if not ticket.is_streamed:
                     return Response(await service.whole(writer), media_type=_JSON)
-                await _stream(writer, send)
+                # As a task of its own, it is not resumed through every middleware for each token.
+                await asyncio.create_task(_stream(writer, send))
                 return None
             finally:
                 watcher.cancel()
