@@ -18,6 +18,8 @@ from ferrule.progress import Progress
 
 logger = logging.getLogger(__name__)
 
+_PIECE = 2**24  # elements
+
 
 class Source(Protocol):
     def read(self, names: Sequence[str], out: Tensor) -> None:
@@ -30,8 +32,8 @@ class Source(Protocol):
 
 
 class Files:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._model = checkpoint.name
+    def __init__(self, checkpoint: Checkpoint, pin_memory: bool = False) -> None:
+        self._model, self._pin_memory = checkpoint.name, pin_memory
         self._homes: dict[str, Path] = {}
         self._used: set[str] = set()
         for path, assigned in checkpoint.weight_files().items():
@@ -52,7 +54,7 @@ class Files:
                 f"config.json calls for {tuple(out.shape)}: use the config that these weights had"
             )
         for part, rows in zip(parts, out.split([shape[0] for shape in shapes]), strict=True):
-            rows.copy_(part)
+            self._copy(part, rows)
 
     def read_tied(self, names: Sequence[str], out: Tensor) -> None:
         first, *copies = [name for name in names if name in self._homes] or names[:1]
@@ -66,6 +68,16 @@ class Files:
 
     def unused(self) -> list[str]:
         return sorted(name for name in self._homes.keys() - self._used if "rotary_emb" not in name)
+
+    def _copy(self, source: Tensor, out: Tensor) -> None:
+        """Through page-locked memory, a piece is read while the one before it is uploaded."""
+        if not self._pin_memory:
+            out.copy_(source)
+            return
+        for piece, place in zip(
+            source.view(-1).split(_PIECE), out.view(-1).split(_PIECE), strict=True
+        ):
+            place.copy_(piece.pin_memory(), non_blocking=True)
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self._homes:

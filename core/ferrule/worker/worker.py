@@ -95,9 +95,11 @@ class Worker:
         config, model, device = self.config, self.model, self.platform.device
         budget, size = memory.Budget(config, self.platform), weights.weight_bytes(model)
         budget.check_weights(size)
-        dummy = config.load_format == "dummy"
-        source = weights.Random(device) if dummy else weights.Files(self.checkpoint)
-        weights.load_weights(model, source, device)
+        if config.load_format == "dummy":
+            weights.load_weights(model, weights.Random(device), device)
+        else:
+            files = weights.Files(self.checkpoint, self.platform.pin_memory)
+            weights.load_weights(model, files, device)
 
         block_size = model.layers[0].attention.block_size
         block_bytes = sum(layer.attention.block_bytes for layer in model.layers)
