@@ -13,7 +13,7 @@ message(STATUS "CUDA architectures: ${architectures}")
 file(GLOB kernels CONFIGURE_DEPENDS csrc/gpu/*.cu)
 ferrule_add_native(ferrule_cuda csrc/gpu/module.cpp ${kernels})
 target_compile_definitions(ferrule_cuda PRIVATE FERRULE_CUDA)
-target_compile_options(ferrule_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=0>)
+target_compile_options(ferrule_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=0 --ftz=true>)
 set_target_properties(ferrule_cuda PROPERTIES
   CUDA_ARCHITECTURES "${architectures}"
   CUDA_RUNTIME_LIBRARY Static)

@@ -95,6 +95,44 @@ __device__ unsigned pack(float low, float high) {
   return word;
 }
 
+template <typename T>
+__device__ float2 unpack(unsigned word) {
+  if constexpr (std::is_same_v<T, BFloat16>)
+    return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+  else return __half22float2(reinterpret_cast<const __half2&>(word));
+}
+
+// COUNT 16-bit elements that move with one instruction.
+template <int COUNT>
+struct alignas(2 * COUNT) Words {
+  unsigned words[COUNT / 2];
+  static __device__ Words at(const void* from) { return *static_cast<const Words*>(from); }
+};
+
+template <int COUNT, typename T>
+__device__ void store_if(bool wanted, T* to, const float* values) {
+  Words<COUNT> packed;
+  for (int i = 0; i < COUNT / 2; i++) {
+    packed.words[i] = pack<T>(values[2 * i], values[2 * i + 1]);
+    // Or each store's arithmetic would get a branch of its own.
+    asm volatile("" : "+r"(packed.words[i]));
+  }
+  if (wanted) *reinterpret_cast<Words<COUNT>*>(to) = packed;
+}
+
+// Over each run of `width` lanes.
+__device__ inline float sum_across(float value, int width) {
+  for (int distance = width / 2; distance; distance /= 2)
+    value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
+__device__ inline float max_across(float value, int width) {
+  for (int distance = width / 2; distance; distance /= 2)
+    value = fmaxf(value, __shfl_xor_sync(~0u, value, distance));
+  return value;
+}
+
 // For what is read once: it skips L1, and is the first to leave L2.
 __device__ inline uint4 load_streaming(const void* from) {
   uint4 value;
@@ -126,10 +164,18 @@ __device__ inline void release_if(bool) {}
 __device__ inline void prefetch(const void*, int) {}
 #endif
 
-template <typename T>
-struct alignas(2 * sizeof(T)) Pair {
-  T first, second;
+template <typename T, int COUNT>
+struct alignas(COUNT * sizeof(T)) Vector {
+  T elements[COUNT];
+  static __device__ Vector at(const T* base, int index = 0) {
+    return reinterpret_cast<const Vector*>(base)[index];
+  }
+  __device__ float operator[](int i) const { return elements[i]; }
 };
+
+__device__ inline float gated(float gate, float value) {
+  return __fdividef(gate, 1 + __expf(-gate)) * value;
+}
 
 inline void check(GPU(Error_t) status) {
   if (status != GPU(Success)) {
@@ -145,6 +191,8 @@ struct Launch {
   bool dependent;
   Address stream;
   unsigned cluster = 1;
+  unsigned shared_percent =
+      0;  // of the memory that it divides with L1. Zero leaves it to the driver
 
   template <typename Problem>
   void operator()(void (*kernel)(Problem), const Problem& problem) const {
@@ -158,13 +206,17 @@ struct Launch {
       const int most = std::max<int>(limits.maxDynamicSharedSizeBytes, shared_bytes);
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
     }
-    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                         {cudaLaunchAttributeClusterDimension}};
-    attributes[0].val.programmaticStreamSerializationAllowed = dependent;
-    attributes[1].val.clusterDim = {cluster, 1, 1};
-    const cudaLaunchConfig_t config = {grid,         dim3(warps * LANES),
-                                       shared_bytes, cudaStream_t(stream),
-                                       attributes,   cluster > 1 ? 2u : 1u};
+    cudaLaunchAttribute attributes[3];
+    cudaLaunchConfig_t config = {grid, dim3(warps * LANES), shared_bytes, cudaStream_t(stream),
+                                 attributes};
+    auto add = [&](cudaLaunchAttributeID id) -> auto& {
+      return (attributes[config.numAttrs++] = {id}).val;
+    };
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
+        dependent;
+    if (cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {cluster, 1, 1};
+    if (shared_percent)
+      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = shared_percent;
     check(cudaLaunchKernelEx(&config, kernel, problem));
 #endif
   }

@@ -12,26 +12,7 @@ __device__ inline float exp2_fast(float x) {
   return x;
 }
 
-// Over each run of `width` lanes.
-__device__ inline float sum_across(float value, int width) {
-  for (int distance = width / 2; distance; distance /= 2)
-    value += __shfl_xor_sync(~0u, value, distance);
-  return value;
-}
-
-__device__ inline float max_across(float value, int width) {
-  for (int distance = width / 2; distance; distance /= 2)
-    value = fmaxf(value, __shfl_xor_sync(~0u, value, distance));
-  return value;
-}
-
 template <typename T>
-struct alignas(4 * sizeof(T)) Four {
-  T elements[4];
-  static __device__ Four at(const T* base, int index) {
-    return reinterpret_cast<const Four*>(base)[index];
-  }
-  __device__ float operator[](int i) const { return elements[i]; }
-};
+using Four = Vector<T, 4>;
 
 }  // namespace ferrule

@@ -59,8 +59,8 @@ __global__ void __launch_bounds__(MAX_THREADS) few_rows(Problem<T> p) {
   auto add = [&](const T* values) {
 #pragma unroll
     for (int i = 0; i < SUMS; i += 2) {
-      const Pair<T> pair = *reinterpret_cast<const Pair<T>*>(values + i);
-      added[i] += float(pair.first), added[i + 1] += float(pair.second);
+      const auto pair = Vector<T, 2>::at(values + i);
+      added[i] += pair[0], added[i + 1] += pair[1];
     }
   };
   if (finishes && p.bias) add(p.bias + feature);
@@ -109,8 +109,8 @@ __global__ void __launch_bounds__(MAX_THREADS) few_rows(Problem<T> p) {
 #pragma unroll
   for (int i = 0; i < SUMS; i += 2) {
     const float a = y[i] * factor + added[i], b = y[i + 1] * factor + added[i + 1];
-    if (p.swiglu) p.out[(place + i) / 2] = T(__fdividef(a, 1 + __expf(-a)) * b);
-    else *reinterpret_cast<Pair<T>*>(p.out + place + i) = {T(a), T(b)};
+    if (p.swiglu) p.out[(place + i) / 2] = T(gated(a, b));
+    else *reinterpret_cast<Vector<T, 2>*>(p.out + place + i) = {T(a), T(b)};
   }
 }
 

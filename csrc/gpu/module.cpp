@@ -7,6 +7,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("linear", &ferrule::linear);
 #ifdef FERRULE_CUDA
   module.def("decode", &ferrule::decode);
+  module.def("matmul", &ferrule::matmul);
   module.def("prefill", &ferrule::prefill);
 #endif
 }

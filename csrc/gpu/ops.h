@@ -23,6 +23,10 @@ void decode(Address qkv, Address q_norm, Address k_norm, Address rope, Address k
             Address stream);
 
 // CUDA only, on Hopper alone.
+void matmul(Address x, Address weight, Address bias, Address out, int rows, int n, int k, bool norm,
+            bool swiglu, bool residual, float eps, int height, int width, int splits, int stages,
+            int blocks, bool bfloat16, bool dependent_launch, Address stream);
+
 void prefill(Address qkv, Address q_norm, Address rope, Address keys, Address values, Address table,
              Address positions, Address items, Address members, Address out, int cache_rows,
              int kv_heads, int group, int head_size, int table_width, float scale, float eps,

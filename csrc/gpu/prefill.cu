@@ -3,7 +3,7 @@
 // A block stays for many items. One thread copies keys and values ahead. Two warpgroups take 64
 // queries each, and take turns at the matrix units: one's softmax runs under the other's products.
 #include "heads.cuh"
-#include "hopper.cuh"
+#include "products.cuh"
 
 namespace ferrule {
 namespace {
@@ -293,8 +293,8 @@ __global__ void __launch_bounds__((1 + GROUPS) * WARPGROUP, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   Shared<D>& shared = shared_as<Shared<D>>();
   if (threadIdx.x < STAGES) {
-    shared.key_turns[threadIdx.x].init(GROUPS * 4);
-    shared.value_turns[threadIdx.x].init(GROUPS * 4);
+    shared.key_turns[threadIdx.x].init(1, GROUPS * 4);
+    shared.value_turns[threadIdx.x].init(1, GROUPS * 4);
     publish_shared();
   }
   __syncthreads();

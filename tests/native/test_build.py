@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from ci import toolchains
+from ferrule_cuda import linear_tiles
 from ferrule_gpu import native
 from tests.gpu.compile_for import TARGETS
 from tests.gpu.models import MODELS
@@ -102,6 +103,24 @@ def test_it_has_a_linear_kernel_for_every_tile_that_the_rules_pick(build, module
     }
     assert calls
     for call, error in zip(calls, errors(module, list(calls)), strict=True):
+        assert NO_DEVICE.search(error), call
+
+
+def test_it_has_a_matmul_kernel_for_every_tile_that_the_rules_pick(build, module):
+    specs = (spec for model in MODELS.values() for spec in model.linears().values())
+    shapes = {spec.weight_shapes["weight"] for spec in specs} | {(32, 128), (96, 192)}
+    problems = {
+        tile: (rows, n, k, False, False, False, 0.0)
+        for n, k in shapes
+        for rows in (*range(17, 600, 9), 2048, 8192)
+        if build.plugin == "cuda"
+        and (tile := linear_tiles.choose(TARGETS["sm_90"], rows, n, k, True))
+    }
+    calls = [
+        ("matmul", 0, 0, 0, 0, *problem, *tile, 1, True, False, 0)
+        for tile, problem in problems.items()
+    ]
+    for call, error in zip(calls, errors(module, calls), strict=True):
         assert NO_DEVICE.search(error), call
 
 

@@ -17,6 +17,7 @@ def start(rank: int) -> Platform:
         raise RuntimeError(f"the {card.name} is older than Ampere (compute capability 8.0)")
 
     from ferrule_cuda.attention import ClusterAttention, HopperAttention
+    from ferrule_cuda.linear import HopperLinear
     from ferrule_gpu import GpuPlatform, Target, load_native
 
     target = Target(
@@ -33,8 +34,8 @@ def start(rank: int) -> Platform:
     platform = GpuPlatform("cuda", torch.device("cuda", rank), target, native)
     platform.notes = [note]
     if native is not None and card.major >= 9:
-        attention = HopperAttention if card.major == 9 else ClusterAttention
-        platform.kernels = (attention, *platform.kernels)
+        own = (HopperLinear, HopperAttention) if card.major == 9 else (ClusterAttention,)
+        platform.kernels = (*own, *platform.kernels)
     if card.total_memory >= 40 * 10**9:
         platform.max_num_seqs, platform.max_num_batched_tokens = 512, 8192
     return platform

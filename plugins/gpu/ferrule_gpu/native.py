@@ -12,7 +12,7 @@ from ferrule_gpu.launcher import Target
 from ferrule_gpu.linear import GpuLinear
 from ferrule_gpu.linear_tiles import AFTER_LOOP, AFTER_WAIT, AT_START
 
-_MAX_ROWS = 16
+MAX_ROWS = 16
 _MAX_THREADS = 512
 _STEP = 32
 
@@ -55,7 +55,7 @@ class NativeLinear(GpuLinear):
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         spec, launch, rows = self.spec, self._launch, x.shape[0]
-        if rows > _MAX_ROWS:
+        if rows > MAX_ROWS:
             return super().__call__(x, residual)
         x, norm = self._norm_unless(True, x)
         out, tile = self._output(x, residual), choose(launch.target, rows, self._n, self._k)

@@ -1,0 +1,29 @@
+"""A linear layer with the warpgroup instructions that Hopper alone has."""
+
+from torch import Tensor
+
+from ferrule.backend import LinearSpec
+from ferrule_cuda import linear_tiles
+from ferrule_gpu.native import MAX_ROWS, NativeLinear
+
+
+class HopperLinear(NativeLinear):
+    @classmethod
+    def refuses(cls, spec: LinearSpec) -> str | None:
+        if spec.weight_shapes["weight"][0] % 32:
+            return "needs a multiple of 32 outputs"
+        return super().refuses(spec)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        spec, launch, rows, n, k = self.spec, self._launch, x.shape[0], self._n, self._k
+        if rows <= MAX_ROWS:
+            return super().__call__(x, residual)
+        tile = linear_tiles.choose(launch.target, rows, n, k, spec.swiglu or self._folded)
+        x, norm = self._norm_unless(tile is not None and tile.norms(k) and not spec.residual, x)
+        if tile is None:
+            return self._blas(x, residual)
+        out = self._output(x, residual)
+        problem = rows, n, k, norm, spec.swiglu, spec.residual, self._eps
+        cut = *tile, launch.target.processors
+        launch.call_native("matmul", spec.dtype, x, self.weight, self.bias, out, *problem, *cut)
+        return out
