@@ -287,8 +287,8 @@ void run(const Problem<T>& p, Launch launch) {
 void decode(Address qkv, Address q_norm, Address k_norm, Address rope, Address keys, Address values,
             Address table, Address lengths, Address out, int requests, int kv_heads, int group,
             int head_size, int table_width, int window, float scale, float eps, int splits,
-            int warps, int release, int prefetch_rounds, bool bfloat16, bool dependent_launch,
-            Address stream) {
+            int warps, int release, int prefetch_rounds, bool claims_l1, bool bfloat16,
+            bool dependent_launch, Address stream) {
   const bool fits =
       group <= MAX_GROUP && group < warps && warps <= MAX_WARPS && splits <= MAX_SPLITS;
   if (!fits || (head_size != 64 && head_size != 128)) {
@@ -313,8 +313,15 @@ void decode(Address qkv, Address q_norm, Address k_norm, Address rope, Address k
                           prefetch_rounds,
                           scale,
                           eps};
-    const Launch launch = {
-        dim3(splits, kv_heads, requests), warps, 0, dependent_launch, stream, unsigned(splits)};
+    // Loads in flight take room in L1, of which a predecessor may have left little. Asking for it
+    // back makes each processor finish with that kernel first.
+    const Launch launch = {dim3(splits, kv_heads, requests),
+                           warps,
+                           0,
+                           dependent_launch,
+                           stream,
+                           unsigned(splits),
+                           claims_l1 ? 25u : 0};
     head_size == 64 ? run<T, 64>(p, launch) : run<T, 128>(p, launch);
   };
   bfloat16 ? typed(BFloat16{}) : typed(Float16{});

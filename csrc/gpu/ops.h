@@ -19,8 +19,8 @@ void linear(Address x, Address weight, Address bias, Address out, int rows, int 
 void decode(Address qkv, Address q_norm, Address k_norm, Address rope, Address keys, Address values,
             Address table, Address lengths, Address out, int requests, int kv_heads, int group,
             int head_size, int table_width, int window, float scale, float eps, int splits,
-            int warps, int release, int prefetch_rounds, bool bfloat16, bool dependent_launch,
-            Address stream);
+            int warps, int release, int prefetch_rounds, bool claims_l1, bool bfloat16,
+            bool dependent_launch, Address stream);
 
 // CUDA only, on Hopper alone.
 void matmul(Address x, Address weight, Address bias, Address out, int rows, int n, int k, bool norm,

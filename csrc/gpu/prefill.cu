@@ -1,17 +1,21 @@
 // Attention for many queries on Hopper, over the items of ferrule_gpu/kernels/prefill.py.
 //
-// A block stays for many items. One thread copies keys and values ahead. Two warpgroups take 64
-// queries each, and take turns at the matrix units: one's softmax runs under the other's products.
+// A block stays for many items. One thread copies keys and values ahead. Warpgroups take 64
+// queries each, and take turns at the matrix units: one's softmax runs under another's products.
 #include "heads.cuh"
 #include "products.cuh"
 
 namespace ferrule {
 namespace {
 
-constexpr int QUERIES = 64, GROUPS = 2, STAGES = 3;
+constexpr int QUERIES = 64, STAGES = 3;
+
+// With narrow heads the softmax outlasts the products, and the registers hold a third warpgroup.
+template <int D>
+constexpr int TEAMS = D == 64 ? 3 : 2;
 
 struct Item {
-  int request, first, count, start, end, part;
+  int request, first, count, start, end, part, parts;
 };
 
 template <typename T>
@@ -27,7 +31,7 @@ struct Problem {
 
 template <int D>
 struct Shared {
-  Slab<QUERIES> queries[GROUPS][D / SLAB];
+  Slab<QUERIES> queries[TEAMS<D>][D / SLAB];
   Slab<PAGE> keys[STAGES][D / SLAB], values[STAGES][D / SLAB];
   Handover key_turns[STAGES], value_turns[STAGES];
 };
@@ -47,6 +51,7 @@ __device__ void for_each_item(const Problem<T>& p, Work work) {
 // Blocks of the cache go last to first, so that those which need a mask come first.
 template <typename T, int D>
 __device__ void produce(const Problem<T>& p, Shared<D>& shared) {
+  if (!p.members) wait();  // a shared prefix is from earlier steps
   int use = 0;
   auto fetch = [&](Handover* turns, Slab<PAGE>(*buffers)[D / SLAB], const CUtensorMap& map,
                    int row) {
@@ -62,7 +67,12 @@ __device__ void produce(const Problem<T>& p, Shared<D>& shared) {
       fetch(shared.value_turns, shared.values, p.values, row);
     }
   });
+  if (blockIdx.x == 0) wait();  // even if it had no item
 }
+
+// Barriers 1 to 3 are each team's own.
+__device__ inline void await_turn(int team) { meet(4 + team, 2 * WARPGROUP); }
+__device__ inline void give_turn(int team) { pass(4 + team, 2 * WARPGROUP); }
 
 // One warpgroup's work on one item. A thread keeps the softmax of two rows of the sums.
 template <typename T, int D>
@@ -71,7 +81,7 @@ struct Consumer {
   const Problem<T>& p;
   Shared<D>& shared;
   const Item item;
-  const int head, team = threadIdx.x / WARPGROUP - 1, thread = threadIdx.x % WARPGROUP;
+  const int head, team = uniform(threadIdx.x / WARPGROUP - 1), thread = threadIdx.x % WARPGROUP;
   float sums[D / 2], scores[PAGE / 2], peak[2], total[2], decay[2];
   uint4 weights[PAGE / 16];
 
@@ -93,6 +103,7 @@ struct Consumer {
   // The norm and RoPE, four pairs of a row to a thread.
   __device__ void load_queries() {
     const int chunk = thread % CHUNKS;
+    const T* heads[QUERIES / ROWS_AT_ONCE];
     Four<T> first[QUERIES / ROWS_AT_ONCE], second[QUERIES / ROWS_AT_ONCE];
     Four<float> cos[QUERIES / ROWS_AT_ONCE], sin[QUERIES / ROWS_AT_ONCE];
 #pragma unroll
@@ -101,8 +112,7 @@ struct Consumer {
       const int token = p.members ? p.members[2 * index] : index;
       const int position =
           p.members ? p.positions[token] : item.end - item.count + index - item.first;
-      const T* q = p.qkv + (size_t(token) * (p.group + 2) * p.kv_heads + query_head(row)) * D;
-      first[i] = Four<T>::at(q, chunk), second[i] = Four<T>::at(q + D / 2, chunk);
+      heads[i] = p.qkv + (size_t(token) * (p.group + 2) * p.kv_heads + query_head(row)) * D;
       const float* angles = p.rope + size_t(position) * D;
       cos[i] = Four<float>::at(angles, chunk), sin[i] = Four<float>::at(angles + D / 2, chunk);
     }
@@ -110,6 +120,11 @@ struct Consumer {
     if (p.q_norm)
       first_weight = Four<T>::at(p.q_norm, chunk),
       second_weight = Four<T>::at(p.q_norm + D / 2, chunk);
+    wait();
+    release_if(true);  // no sooner, since the decode kernel goes ahead without a wait
+#pragma unroll
+    for (int i = 0; i < QUERIES / ROWS_AT_ONCE; i++)
+      first[i] = Four<T>::at(heads[i], chunk), second[i] = Four<T>::at(heads[i] + D / 2, chunk);
 #pragma unroll
     for (int i = 0; i < QUERIES / ROWS_AT_ONCE; i++) {
       float squares = 0;
@@ -219,10 +234,10 @@ struct Consumer {
     for (first_key -= PAGE; first_key >= item.start; first_key -= PAGE, use++) {
       const int stage = use % STAGES, next = (use + 1) % STAGES;
       shared.key_turns[next].await((use + 1) / STAGES);
-      meet(3 + team, GROUPS * WARPGROUP);
+      await_turn(team);
       start_scores(next);
       start_sums(stage);
-      pass(4 - team, GROUPS * WARPGROUP);
+      give_turn((team + 1) % TEAMS<D>);
       await_products<1>(scores);
       shared.key_turns[next].release();
       if (first_key + PAGE > edge) mask(first_key);
@@ -288,25 +303,22 @@ struct Consumer {
 };
 
 template <typename T, int D>
-__global__ void __launch_bounds__((1 + GROUPS) * WARPGROUP, 1)
+__global__ void __launch_bounds__(WARPGROUP * (1 + TEAMS<D>), 1)
     attend(const __grid_constant__ Problem<T> p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   Shared<D>& shared = shared_as<Shared<D>>();
   if (threadIdx.x < STAGES) {
-    shared.key_turns[threadIdx.x].init(1, GROUPS * 4);
-    shared.value_turns[threadIdx.x].init(1, GROUPS * 4);
+    shared.key_turns[threadIdx.x].init(1, TEAMS<D> * 4);
+    shared.value_turns[threadIdx.x].init(1, TEAMS<D> * 4);
     publish_shared();
   }
   __syncthreads();
-  wait();
-  release_if(true);
-  if (threadIdx.x < WARPGROUP) {
-    shrink_registers<40>();
+  if (uniform(threadIdx.x / WARPGROUP) == 0) {
+    shrink_registers<32>();
     if (threadIdx.x == 0) produce(p, shared);
   } else {
-    grow_registers<232>();
-    if (threadIdx.x >= 2 * WARPGROUP)
-      pass(3, GROUPS * WARPGROUP);  // the first team has the first turn
+    grow_registers<TEAMS<D> == 2 ? 232 : 160>();
+    if (threadIdx.x >= TEAMS<D> * WARPGROUP) give_turn(0);
     int use = 0;
     for_each_item(
         p, [&](const Item& item, int head) { Consumer<T, D>{p, shared, item, head}.run(use); });
@@ -318,6 +330,7 @@ __global__ void __launch_bounds__((1 + GROUPS) * WARPGROUP, 1)
 
 template <typename T, int D>
 void run(const Problem<T>& p, Launch launch) {
+  launch.warps = 4 * (1 + TEAMS<D>);
   launch.shared_bytes = sizeof(Shared<D>) + 1024;
   launch(attend<T, D>, p);
 }
@@ -347,7 +360,7 @@ void prefill(Address qkv, Address q_norm, Address rope, Address keys, Address va
                           table_width,
                           scale,
                           eps};
-    const Launch launch = {dim3(blocks), (1 + GROUPS) * 4, 0, dependent_launch, stream};
+    const Launch launch = {dim3(blocks), 0, 0, dependent_launch, stream};
     head_size == 64 ? run<T, 64>(p, launch) : run<T, 128>(p, launch);
   };
   bfloat16 ? typed(BFloat16{}) : typed(Float16{});

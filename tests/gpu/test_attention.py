@@ -41,6 +41,12 @@ def test_a_request_reads_what_another_writes_in_the_same_step(pair):
     check(pair, {"single": 1, "chunk": 9, "writer": 140})
 
 
+def test_a_chunk_after_a_long_context_is_split(pair):
+    check(pair, {"a": 1020, "b": 600, "c": 5}, context=4096)
+    check(pair, {"a": 9}, context=16384)  # its last part starts among its own tokens
+    check(pair, {"b": 1, "a": 70, "c": 3}, context=16384)
+
+
 def test_shared_prefixes_give_what_separate_ones_do(pair):
     check(pair, {"a": 260, "b": 128, "alone": 130, "short": 3})
     for request, source, blocks in ("a1", "a", 2), ("a2", "a", 2), ("b1", "b", 1):
@@ -49,6 +55,33 @@ def test_shared_prefixes_give_what_separate_ones_do(pair):
     for _ in range(2):
         check(pair, dict.fromkeys(everyone, 1), decode=True, shared_prefix=True)
     check(pair, {"alone": 1, "short": 1}, decode=True, shared_prefix=True)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_prompt_plan_covers_each_context_once(seed):
+    draw = np.random.default_rng(seed)
+    heads = Heads(int(draw.choice([1, 3, 8, 40])), int(draw.choice([1, 4, 7, 64])), 128)
+    counts = draw.integers(2, draw.choice([3, 40, 200]), draw.choice([1, 2, 20]))
+    lengths = counts + (60000 * draw.random(len(counts)) ** draw.choice([1, 8])).astype(int)
+    positions = np.concatenate([np.arange(n - c, n) for c, n in zip(counts, lengths, strict=True)])
+    shape = Shape(len(positions), len(counts), 65536, False)
+    host = Layout(positions, positions, np.r_[0, counts.cumsum()], lengths, None)
+    division = attention_plan.divide(rig.TARGETS["sm_90"], heads, shape)
+    plan = np.ones(division.prefills.stop, np.int32)
+    attention_plan.plan(division, heads, shape, host, plan)
+
+    spans, listed = {token: [] for token in range(shape.tokens)}, plan[division.prefills]
+    for _, first, count, start, end, part, parts in listed[1:].reshape(-1, 7)[: listed[0]]:
+        for index in range(count):
+            spans[first + index].append((start, end, part + index * parts if parts else -1))
+    merges = {t: range(a, a + n) for t, a, n in plan[division.merges].reshape(-1, 3) if n}
+    for token, found in spans.items():
+        starts, ends, parts = zip(*sorted(found), strict=True)
+        assert starts == (0, *ends[:-1])
+        assert ends[-1] > positions[token]
+        assert list(parts) == list(merges.get(token, [-1]))
+    taken = [part for parts in merges.values() for part in parts]
+    assert len(set(taken) & set(range(division.num_parts))) == len(taken)
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -72,7 +105,7 @@ def test_a_decode_plan_covers_each_cached_token_once(seed):
         if request >= 0:
             spans[token].append((start, end, part))
     listed, members = plan[division.prefills], plan[division.members].reshape(-1, 2)
-    for leader, first, size, start, end, part in listed[1:].reshape(-1, 6)[: listed[0]]:
+    for leader, first, size, start, end, part, _ in listed[1:].reshape(-1, 7)[: listed[0]]:
         for token, first_part in members[first : first + size]:
             assert (table[token, : end // 128] == table[leader, : end // 128]).all()
             spans[token].append((start, end, first_part + part))

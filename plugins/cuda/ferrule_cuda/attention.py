@@ -8,9 +8,10 @@ from torch import Tensor
 from ferrule.backend import AttentionSpec, Ints, Layout, Shape, Step
 from ferrule_gpu import Target
 from ferrule_gpu.attention import GpuAttention
-from ferrule_gpu.attention_plan import Division
+from ferrule_gpu.attention_plan import Division, divide
 from ferrule_gpu.attention_tiles import Heads
 from ferrule_gpu.linear_tiles import AFTER_WAIT, AT_START
+from ferrule_gpu.native import MAX_ROWS
 
 
 class ClusterTile(NamedTuple):
@@ -20,6 +21,7 @@ class ClusterTile(NamedTuple):
     warps: int
     release: int
     prefetch_rounds: int = 1
+    claims_l1: bool = False
 
 
 class ClusterAttention(GpuAttention):
@@ -53,17 +55,24 @@ class ClusterAttention(GpuAttention):
 class HopperAttention(ClusterAttention):
     """Prefills with the warpgroup instructions that Hopper alone has."""
 
+    def _divide(self, shape: Shape) -> Division:
+        large_rows = 192 if self.spec.head_size == 64 and not self.spec.window else 128
+        return divide(self._launch.target, self._heads, shape, large_rows)
+
     def _prefill(
-        self, qkv: Tensor, step: Step, division: Division, members: Tensor | None, out: Tensor
+        self, qkv: Tensor, step: Step, division: Division, out: Tensor, parts: Tensor
     ) -> None:
-        if self.spec.window or division.prefill.rows != 128:
-            return super()._prefill(qkv, step, division, members, out)
+        if self.spec.window or division.prefill.rows < 128:
+            return super()._prefill(qkv, step, division, out, parts)
+        members, to = (
+            (step.plan[division.members], parts) if step.shape.shared_prefix else (None, out)
+        )
         blocks = min(division.num_prefills * self.spec.kv_heads, self._launch.target.processors)
         self._launch.call_native(
             "prefill",
             self.spec.dtype,
             *(qkv, self._norms()[0], self.rope, self.keys, self.values, step.block_table),
-            *(step.positions, step.plan[division.prefills], members, out, self.keys.shape[0]),
+            *(step.positions, step.plan[division.prefills], members, to, self.keys.shape[0]),
             *(*self._heads, step.block_table.shape[1], self._scale, self._eps, blocks),
         )
 
@@ -79,7 +88,9 @@ def choose(target: Target, heads: Heads, shape: Shape) -> ClusterTile | None:
         splits = min(6, max(3 * sms // 4 // pairs, 2 if 2 * pairs <= sms else 1))
         warps = 6 if pairs > sms else 12 if splits == 1 and heads.size == 64 else 8
         release = AFTER_WAIT if shape.requests == 1 else AT_START
-        return ClusterTile(splits, max(warps, heads.group + 1), release)
+        # From so many rows on, the linear layers fill shared memory.
+        claims_l1 = shape.requests > MAX_ROWS and pairs * heads.size >= 120 * sms
+        return ClusterTile(splits, max(warps, heads.group + 1), release, claims_l1=claims_l1)
     if shape.requests == 1 and shape.context <= 16384 and 8 <= pairs <= sms // 8:
         # Where there is little to merge. Only data-centre chips have clusters of more than 8.
         wide = heads.group <= 2 and pairs <= sms // 16 and target.shared_bytes > 200 * 2**10

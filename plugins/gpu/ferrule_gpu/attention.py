@@ -58,11 +58,10 @@ class GpuAttention(AttentionBackend):
         parts = qkv.new_empty(
             division.num_parts, spec.heads, spec.head_size + 16, dtype=torch.float
         )
-        if step.shape.shared_prefix:
-            self._prefill(qkv, step, division, step.plan[division.members], parts)
-        elif not step.shape.decode:
+        if not step.shape.decode:
             self._write(qkv, step)
-            self._prefill(qkv, step, division, None, out)
+        if division.num_prefills:
+            self._prefill(qkv, step, division, out, parts)
         if division.num_decodes:
             self._decode(qkv, step, division, out, parts)
         if division.num_merges:
@@ -86,17 +85,18 @@ class GpuAttention(AttentionBackend):
         )
 
     def _prefill(
-        self, qkv: Tensor, step: Step, division: Division, members: Tensor | None, out: Tensor
+        self, qkv: Tensor, step: Step, division: Division, out: Tensor, parts: Tensor
     ) -> None:
         tile, copiers = division.prefill, list[Any]((None, None))
         if self._launch.target.tensor_copies and self.spec.window is None:
             block = [tile.tokens, next_power_of_2(self.spec.head_size)]
             copiers = [TensorDescriptor.from_tensor(x, block) for x in (self.keys, self.values)]
+        members = step.plan[division.members] if step.shape.shared_prefix else None
         self._launch(
             prefill.prefill,
             (division.num_prefills * self.spec.kv_heads,),
             *(qkv, self._norms()[0], self.rope, self.keys, self.values, *copiers),
-            *(step.block_table, step.positions, step.plan[division.prefills], members, out),
+            *(step.block_table, step.positions, step.plan[division.prefills], members, out, parts),
             *(step.block_table.shape[1], self._scale, self._eps),
             WINDOW=self.spec.window,
             BM=tile.rows,
@@ -127,12 +127,14 @@ class GpuAttention(AttentionBackend):
         )
 
     def _merge(self, step: Step, division: Division, out: Tensor, parts: Tensor) -> None:
-        block = 512 if step.shape.requests > 8 else 128
+        run, at_once = (4, 8) if step.shape.tokens > 8 else (1, 16)
         self._launch(
             decode.merge,
-            (division.num_merges, -(-out.shape[1] // block)),
+            (division.num_merges, -(-out.shape[1] // (128 * run))),
             *(parts, step.plan[division.merges], out),
             HEADS=self.spec.heads,
             D=self.spec.head_size,
-            BLOCK=block,
+            RUNS=128,
+            RUN=run,
+            AT_ONCE=at_once,
         )

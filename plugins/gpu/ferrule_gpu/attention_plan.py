@@ -7,7 +7,7 @@ import numpy as np
 
 from ferrule.backend import Ints, Layout, Shape
 from ferrule_gpu import attention_tiles
-from ferrule_gpu.attention_tiles import DecodeTile, Heads, PrefillTile
+from ferrule_gpu.attention_tiles import LONG_CONTEXT, DecodeTile, Heads, PrefillTile
 from ferrule_gpu.kernels import decode, prefill
 from ferrule_gpu.kernels.heads import PAGE
 from ferrule_gpu.launcher import Target
@@ -15,6 +15,7 @@ from ferrule_gpu.launcher import Target
 BLOCK_SIZE: int = PAGE.value
 MAX_PREFIX_PARTS = 8
 _MAX_SPLITS = 64
+_MIN_PROMPT_BLOCKS = 4
 
 
 class Division(NamedTuple):
@@ -25,6 +26,8 @@ class Division(NamedTuple):
     piece: int
     """Tokens in a prefill item."""
     max_splits: int
+    prompt_programs: int
+    """Pieces of prompts are split until there are about this many items. Zero if they never are."""
     num_decodes: int
     num_merges: int
     num_prefills: int
@@ -37,23 +40,27 @@ class Division(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def divide(target: Target, heads: Heads, shape: Shape) -> Division:
+def divide(target: Target, heads: Heads, shape: Shape, large_rows: int = 128) -> Division:
     single = attention_tiles.decode(target, heads, shape)
-    many = attention_tiles.prefill(target, heads, shape)
+    many = attention_tiles.prefill(target, heads, shape, large_rows)
     piece, requests = many.rows // heads.group, shape.requests
     extra = max(1, single.programs // heads.kv_heads)
     max_splits = min(_MAX_SPLITS, extra, -(-shape.context // single.tokens))
     decodes = min(requests + extra, requests * max_splits) if shape.decode or requests > 1 else 0
     merges = min(requests, extra, decodes) if max_splits > 1 else 0
-    parts, members, prefills, listed = 2 * extra, 0, 0, 0
+    parts, members, prefills, listed, spread = 2 * extra, 0, 0, 0, 0
     if shape.shared_prefix:
         merges, members, parts = requests, requests, decodes + requests * MAX_PREFIX_PARTS
         # Where kernels can overlap, the requests' own tokens get half of the processors.
         processors = target.processors // (2 if target.dependent_launch else 1)
         prefills, listed = processors // heads.kv_heads + 1, requests * MAX_PREFIX_PARTS
     elif not shape.decode:
-        listed = shape.tokens // piece + requests
-        prefills = shape.tokens // piece + min(requests, 16)
+        if many.rows < large_rows and shape.context > LONG_CONTEXT:
+            spread = max(1, 2 * target.processors // heads.kv_heads)
+            merges += min(shape.tokens, spread * piece)
+            parts += min(shape.tokens * _MAX_SPLITS, 2 * spread * piece)
+        listed = shape.tokens // piece + requests + spread
+        prefills = shape.tokens // piece + min(requests, 16) + spread
     sizes = [
         decodes * decode.ITEM.value,
         merges * decode.MERGE.value,
@@ -62,12 +69,16 @@ def divide(target: Target, heads: Heads, shape: Shape) -> Division:
     ]
     ends = np.cumsum([0, *sizes]).tolist()
     places = map(slice, ends, ends[1:])
-    return Division(single, many, piece, max_splits, decodes, merges, prefills, parts, *places)
+    return Division(
+        single, many, piece, max_splits, spread, decodes, merges, prefills, parts, *places
+    )
 
 
 def plan(division: Division, heads: Heads, shape: Shape, host: Layout[Ints], out: Ints) -> None:
     shared = prefix_parts = np.zeros(shape.requests, np.int32)
     singles, items = np.arange(shape.requests, dtype=np.int32), np.empty(0, np.int32)
+    merges = out[division.merges].reshape(-1, decode.MERGE.value)
+    merges[:, 2] = 0
     if shape.shared_prefix:
         groups = _groups(host)
         shared, prefix_parts, items = _plan_prefixes(division, groups, shape.requests)
@@ -75,6 +86,8 @@ def plan(division: Division, heads: Heads, shape: Shape, host: Layout[Ints], out
         counts = np.diff(host.query_starts)
         apart = (counts == 1) & (division.num_decodes > 0)
         singles, items = singles[apart], _plan_prompts(division, host, counts * ~apart)
+        if division.prompt_programs:
+            items = _split_prompts(division, items, merges)
     listed = out[division.prefills]
     listed[0] = len(items)
     listed[1 : 1 + items.size] = items.ravel()
@@ -98,7 +111,32 @@ def _plan_prompts(division: Division, host: Layout[Ints], counts: Ints) -> Ints:
     count = np.minimum(division.piece, host.query_starts[requests + 1] - first)
     end, zero = host.positions[first] + count, np.zeros_like(first)
     longest_first = np.argsort(-end, kind="stable")
-    return np.array([requests, first, count, zero, end, zero]).T[longest_first]
+    return np.array([requests, first, count, zero, end, zero, zero]).T[longest_first]
+
+
+def _split_prompts(division: Division, items: Ints, merges: Ints) -> Ints:
+    """Shares out the long contexts of a few pieces. They take the last parts and merges."""
+    _, first, count, _, end, _, _ = items.T
+    blocks = -(-end // BLOCK_SIZE)
+    share = max(_MIN_PROMPT_BLOCKS, -(-int(blocks.sum()) // division.prompt_programs))
+    splits, spans = _split(blocks, share, _MAX_SPLITS)
+    parts = np.where(splits > 1, splits, 0)
+    first_parts = division.num_parts - (parts * count).cumsum()
+
+    owner, index = _spread(count * (parts > 0))
+    merged = first[owner] + index, first_parts[owner] + index * parts[owner], parts[owner]
+    merges[len(merges) - len(owner) :] = np.array(merged).T
+
+    owner, index = _spread(splits)
+    starts = index * spans[owner] * BLOCK_SIZE
+    ends = np.minimum(starts + spans[owner] * BLOCK_SIZE, end[owner])
+    return np.array([*items[owner, :3].T, starts, ends, first_parts[owner] + index, parts[owner]]).T
+
+
+def _split(sizes: Ints, share: int, most: int) -> tuple[Ints, Ints]:
+    """Into how many spans each size is cut, of about `share` at most, and how long they are."""
+    spans = -(-sizes // np.minimum(-(-sizes // share), most))
+    return -(-sizes // spans), spans
 
 
 def _plan_singles(
@@ -119,8 +157,7 @@ def _plan_singles(
     shared, prefix_parts = shared[requests], prefix_parts[requests]
     tiles = np.maximum(1, (positions - shared + (size - 1)) // size)
     share = max(1, -(-int(tiles.sum()) // max(1, division.decode.programs // heads.kv_heads)))
-    spans = -(-tiles // np.minimum(-(-tiles // share), division.max_splits))
-    splits = -(-tiles // spans)
+    splits, spans = _split(tiles, share, division.max_splits)
     parts = splits + prefix_parts
     parts[parts == 1] = 0
     first_parts = parts.cumsum() - parts
@@ -135,9 +172,7 @@ def _plan_singles(
     table[len(items) :, 0] = -1
 
     merged = np.array([tokens, first_parts, parts]).T[parts > 0]
-    table = out[division.merges].reshape(-1, decode.MERGE.value)
-    table[: len(merged)] = merged
-    table[len(merged) :, 2] = 0
+    out[division.merges][: merged.size] = merged.ravel()
     return first_parts
 
 
@@ -169,13 +204,13 @@ def _plan_prefixes(
     share = -(-work // max(1, division.num_prefills - 1))
     items, first = [], 0
     for members, blocks in groups:
-        span = max(share, -(-blocks // MAX_PREFIX_PARTS)) * BLOCK_SIZE
+        span = -(-blocks // min(-(-blocks // share), MAX_PREFIX_PARTS)) * BLOCK_SIZE
         starts = range(0, blocks * BLOCK_SIZE, span)
         shared[members], parts[members] = starts.stop, len(starts)
         for offset in range(0, len(members), division.piece):
             count = min(division.piece, len(members) - offset)
             for part, start in enumerate(starts):
                 end = min(start + span, starts.stop)
-                items.append((members[0], first + offset, count, start, end, part))
+                items.append((members[0], first + offset, count, start, end, part, 0))
         first += len(members)
     return shared, parts, np.array(items, np.int32)

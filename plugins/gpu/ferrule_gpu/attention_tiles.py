@@ -8,6 +8,9 @@ from ferrule.backend import Shape
 from ferrule_gpu.launcher import Target
 from ferrule_gpu.linear_tiles import AFTER_LOOP, AFTER_WAIT, AT_START
 
+LONG_CONTEXT = 4096
+"""Beyond it, the context of a short piece of a prompt is shared out among programs."""
+
 
 class Heads(NamedTuple):
     kv_heads: int
@@ -39,27 +42,34 @@ class PrefillTile(NamedTuple):
 
 def decode(target: Target, heads: Heads, shape: Shape) -> DecodeTile:
     pairs, sms = shape.requests * heads.kv_heads, target.processors
-    tall = heads.group <= 8 and target.matrix_side <= 8
+    tall, narrow = heads.group <= 8 and target.matrix_side <= 8, heads.size <= 64
     if pairs <= sms // 8:  # so few that most of the cache can be loaded before the wait
         size = 64 if shape.context <= 1024 else 128
         tile = DecodeTile(size, size // 16, 1, 2 * sms, early=True, tall=tall)
     elif pairs <= sms // 2:
         tile = DecodeTile(128, 4, 3, 2 * sms, early=True, tall=tall)
-    elif pairs <= (2 if heads.size > 64 else 4) * sms:
+    elif shape.shared_prefix and pairs > (4 if narrow else 2) * sms:  # each has little to read
+        tile = DecodeTile(32, 2, 5, 2 * sms, release=AFTER_LOOP if narrow else AT_START)
+    elif shape.shared_prefix:
         tile = DecodeTile(128, 4, 3, 2 * sms, release=AFTER_LOOP)
-    elif heads.size <= 64 or shape.shared_prefix:  # each program has little to read
-        tile = DecodeTile(32, 2, 5, 2 * sms, release=AT_START)
     else:
-        tile = DecodeTile(64, 4, 5, 2 * sms, release=AT_START)
+        programs = (2 if pairs > 3 * sms else 3) * sms
+        tile = DecodeTile(128, 4, 5 if narrow else 3, programs, release=AT_START)
     tokens, stages = _fitted(target, heads, tile.tokens, tile.stages, 16)
     return tile._replace(tokens=tokens, stages=stages)
 
 
-def prefill(target: Target, heads: Heads, shape: Shape) -> PrefillTile:
+def prefill(target: Target, heads: Heads, shape: Shape, large_rows: int = 128) -> PrefillTile:
+    """`large_rows` is for a kernel other than Triton's that takes the large tile."""
     queries = shape.tokens * heads.kv_heads * heads.group
-    plenty = shape.shared_prefix or queries >= 128 * target.processors
-    large = plenty and heads.size <= 128 and target.shared_bytes > 160 * 2**10
-    tile = PrefillTile(128, 128, 8, 5) if large else PrefillTile(64, 64, 4, 3)
+    plenty = shape.shared_prefix or queries >= 96 * target.processors
+    few = not plenty and queries <= 32 * target.processors and shape.context <= LONG_CONTEXT
+    if plenty and heads.size <= 128 and target.shared_bytes > 160 * 2**10:
+        tile = PrefillTile(large_rows, 128, 8, 5)
+    elif few and heads.group <= 8:
+        tile = PrefillTile(16, 128, 4, 3)
+    else:
+        tile = PrefillTile(64, 64, 4, 3)
     tokens, stages = _fitted(target, heads, tile.tokens, tile.stages, tile.rows)
     return tile._replace(tokens=tokens, stages=stages)
 

@@ -15,7 +15,6 @@ ITEM = tl.constexpr(6)
 """Words: request (negative for no item), token, position, start, end, part (negative for none)."""
 MERGE = tl.constexpr(3)
 """Words: token, first part, number of parts (zero for no item)."""
-AT_ONCE = tl.constexpr(16)
 
 
 @triton.jit
@@ -135,24 +134,32 @@ def decode(
 
 @triton.jit(do_not_specialize_on_alignment=["Items"])
 def merge(
-    Parts, Items, Out, HEADS: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    Parts,
+    Items,
+    Out,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    """Joins a token's parts for BLOCK elements of its output. No thread needs another's values."""
+    """Joins a token's parts for RUNS runs of RUN elements of its output, one run to a thread."""
     release_if(True, PDL)
     item = Items + tl.program_id(0) * MERGE
     token, first, count = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    start = (tl.program_id(1) * RUNS + tl.arange(0, RUNS)[:, None]) * RUN
+    head, element = start // D, start + tl.arange(0, RUN)[None, :]
+    sums, total = tl.zeros((RUNS, RUN), tl.float32), tl.zeros((RUNS, 1), tl.float32)
+    live, peak = head < HEADS, total + NOTHING
     wait(PDL)
-    element = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    live, row = element < HEADS * D, element // D * (D + 16)
-    sums = tl.zeros((BLOCK,), tl.float32)
-    peak, total = sums + NOTHING, sums
     for done in range(0, count, AT_ONCE):
         logs, means, new_peak = (), (), peak
         for i in tl.static_range(AT_ONCE):
-            part = Parts + (first + done + i).to(tl.int64) * (HEADS * (D + 16)) + row
+            part = Parts + (first + done + i).to(tl.int64) * (HEADS * (D + 16)) + head * 16
             wanted = live & (done + i < count)
-            logs += (tl.load(part + D, mask=wanted, other=NOTHING),)
-            means += (tl.load(part + element % D, mask=wanted, other=0.0),)
+            logs += (tl.load(part + (head + 1) * D, mask=wanted, other=NOTHING),)
+            means += (tl.load(part + element, mask=wanted, other=0.0),)
         for i in tl.static_range(AT_ONCE):
             new_peak = tl.maximum(new_peak, logs[i])
         decay, peak = tl.exp2(peak - new_peak), new_peak

@@ -12,8 +12,12 @@ from ferrule_gpu.kernels import heads
 from ferrule_gpu.kernels.heads import NOTHING, padded
 from ferrule_gpu.kernels.overlap import release_if, wait
 
-ITEM = tl.constexpr(6)
-"""Words: request, first token or member, count, start, end, part (within each member's)."""
+ITEM = tl.constexpr(7)
+"""Words: request, first token or member, count, start, end, part, parts.
+
+A member's `part` counts from its own first. A prompt's tokens have `parts` each, in a row from
+the first token's, or else none.
+"""
 MEMBER = tl.constexpr(2)
 """Words: token, first part."""
 
@@ -40,6 +44,7 @@ def prefill(
     Items,
     Members,
     Out,
+    Parts,
     table_width,
     scale,
     eps,
@@ -52,7 +57,7 @@ def prefill(
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Items begins with their number. With Members, Out receives parts for `merge`."""
+    """Items begins with their number."""
     head, num_items = tl.program_id(0) % KV_HEADS, tl.load(Items)
     if (tl.program_id(0) == 0) & (num_items == 0):
         wait(PDL)
@@ -84,7 +89,7 @@ def prefill(
         )
         # Up to the edge every query sees every key. Beyond it, tiles need masks.
         if WINDOW is None:
-            edge = (end - count + 1) // BT * BT if Members is None else end
+            edge = tl.maximum(start, (end - count + 1) // BT * BT) if Members is None else end
             for at in tl.range(start, edge, BT, num_stages=STAGES):
                 row = heads.find_row(table, at, head, KV_HEADS)
                 k = load_whole(Keys, KeyCopier, row, D, BT)
@@ -104,9 +109,13 @@ def prefill(
                 scores = tl.where(seen, tl.dot(q, tl.trans(k)), -float("inf"))
                 state = heads.absorb(state, scores, v, scale, False)
 
-        if Members is None:
+        part, parts = tl.load(item + 5), tl.load(item + 6)
+        if Members is None and parts == 0:
             out = Out + ((token.to(tl.int64) * (KV_HEADS * GROUP) + query_head) * D)[:, None] + d
             tl.store(out, state[0] / state[2][:, None], mask=live[:, None] & (d < D))
         else:
-            part = tl.load(Members + member * MEMBER + 1) + tl.load(item + 5)
-            heads.store_part(Out, part * (KV_HEADS * GROUP) + query_head, state, live, D)
+            if Members is None:
+                own = part + (member - first) * parts
+            else:
+                own = part + tl.load(Members + member * MEMBER + 1)
+            heads.store_part(Parts, own * (KV_HEADS * GROUP) + query_head, state, live, D)
