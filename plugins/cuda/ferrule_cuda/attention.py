@@ -25,7 +25,7 @@ class ClusterTile(NamedTuple):
 
 
 class ClusterAttention(GpuAttention):
-    """Decodes a few requests in one kernel, which merges within a cluster. Hopper and later."""
+    """Decodes a few requests, or some dozens of short ones, in one kernel. Hopper and later."""
 
     @classmethod
     def refuses(cls, spec: AttentionSpec) -> str | None:
@@ -83,10 +83,12 @@ def choose(target: Target, heads: Heads, shape: Shape) -> ClusterTile | None:
     pairs, sms = shape.requests * heads.kv_heads, target.processors
     if not shape.decode or shape.shared_prefix:
         return None
-    if shape.context <= 1024 and pairs * heads.size <= 256 * sms:
+    if shape.context <= 1024 and pairs <= 4 * sms:
         # A cluster lies within one group of processors, so larger ones cannot use them all.
         splits = min(6, max(3 * sms // 4 // pairs, 2 if 2 * pairs <= sms else 1))
-        warps = 6 if pairs > sms else 12 if splits == 1 and heads.size == 64 else 8
+        warps = 12 if splits == 1 and heads.size == 64 else 8
+        if pairs > sms:  # few enough that a processor's registers hold all its blocks at once
+            warps = min(8, (20 if heads.size == 64 else 12) // -(-pairs // sms))
         release = AFTER_WAIT if shape.requests == 1 else AT_START
         # From so many rows on, the linear layers fill shared memory.
         claims_l1 = shape.requests > MAX_ROWS and pairs * heads.size >= 120 * sms

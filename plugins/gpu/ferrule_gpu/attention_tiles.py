@@ -49,7 +49,8 @@ def decode(target: Target, heads: Heads, shape: Shape) -> DecodeTile:
     elif pairs <= sms // 2:
         tile = DecodeTile(128, 4, 3, 2 * sms, early=True, tall=tall)
     elif shape.shared_prefix and pairs > (4 if narrow else 2) * sms:  # each has little to read
-        tile = DecodeTile(32, 2, 5, 2 * sms, release=AFTER_LOOP if narrow else AT_START)
+        warps = 1 if heads.size <= 128 and heads.group <= 16 else 2
+        tile = DecodeTile(32, warps, 3, 2 * sms, release=AT_START)
     elif shape.shared_prefix:
         tile = DecodeTile(128, 4, 3, 2 * sms, release=AFTER_LOOP)
     else:
