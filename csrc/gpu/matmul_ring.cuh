@@ -88,11 +88,12 @@ struct Worker {
 
   template <typename Work>
   __device__ void for_each_slab(Work work) {
+    int slab = first_slab;
 #pragma unroll 1
-    for (int slab = first_slab; slab < end_slab; slab++) {
+    do {  // a path around the loop would make the assembler serialise float16's products
       work(slab * SLAB);
       if (++stage == p.stages) stage = 0, use++;
-    }
+    } while (++slab < end_slab);
   }
 
   __device__ void copy_weights() {
