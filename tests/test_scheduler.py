@@ -59,7 +59,7 @@ class SimulatedDevice:
         assert len(dict(writes)) == len(writes), "two tokens share a slot"
         self._slots.update(writes)
         sampled = np.array([self._sample(row, end) for row, _, end in spans], np.int32)
-        errors = dict.fromkeys(self.doomed & self.steps[-1].keys(), "doomed")
+        errors = dict.fromkeys(self.doomed & self.steps[-1].keys(), Finish("error", "doomed"))
         return SimpleNamespace(wait=lambda: StepResult(sampled, errors=errors))
 
     def _update(self, plan):

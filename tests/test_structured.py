@@ -2,9 +2,12 @@
 
 import json
 import re
+from pathlib import Path
+from typing import Annotated
 
 import jsonschema
 import llguidance
+import pydantic
 import pytest
 
 from ferrule import FerruleError, SamplingParams, StructuredOutputsParams
@@ -52,6 +55,7 @@ def test_a_real_model_follows_random_schemas(count):
     ("form", "pattern"),
     [
         ({"regex": r"[0-9]{2}/(cat|鼠标)"}, r"[0-9]{2}/(cat|鼠标)"),
+        ({"regex": r"\d{9}\w{9}"}, "[0-9]{9}[0-9A-Za-z_]{9}"),
         ({"choice": ["the cat", 'a "dog"', "🙂"]}, 'the cat|a "dog"|🙂'),
         ({"grammar": 'root ::= "(" root ")" | "x"'}, r"\(*x\)*"),
         ({"grammar": 'start: WORD ("," WORD)~1..2\nWORD: /[ab]{2}/'}, "[ab]{2}(,[ab]{2}){1,2}"),
@@ -106,6 +110,18 @@ def test_a_date_is_one_that_the_calendar_has(llm, day, is_real):
     for kind, text in ("date", f'"{day}"'), ("date-time", f'"{day}T10:00:00Z"'):
         form = StructuredOutputsParams(json={"type": "string", "format": kind})
         assert (following(llm, text, structured_outputs=form) == text) == is_real
+
+
+def test_pydantics_own_formats_and_wide_integers_are_taken(llm):
+    class Record(pydantic.BaseModel, extra="forbid"):
+        id: pydantic.UUID4
+        where: Annotated[
+            Path, pydantic.WithJsonSchema({"type": "string", "format": "path", "maxLength": 5})
+        ]
+        count: Annotated[int, pydantic.Field(ge=-(2**63), le=2**63 - 1)]
+
+    (output,) = llm.generate("the", held_to(params={"n": 8}, json=Record.model_json_schema()))
+    assert len({Record.model_validate_json(sample.text).id for sample in output.outputs}) == 8
 
 
 def test_raw_log_probabilities_are_the_models_own(llm):

@@ -11,7 +11,7 @@ from ferrule.checks import refuse_unless_off
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
 from ferrule.frontend.async_pipeline import AsyncPipeline, Ticket
-from ferrule.frontend.chat import Message, render_prompt
+from ferrule.frontend.chat import Message
 from ferrule.frontend.prompts import Tokenization
 from ferrule.inputs import PromptType, TokensPrompt
 from ferrule.outputs import RequestOutput
@@ -83,8 +83,8 @@ class AsyncLLM:
 
     async def render(self, messages: Sequence[Message], **template_options: Any) -> TokensPrompt:
         """The prompt for a conversation, as `LLM.render` makes it."""
-        reader = self._pipeline.intake.prompts
-        return await asyncio.to_thread(render_prompt, reader, messages, None, template_options)
+        chats = self._pipeline.intake.chats
+        return await asyncio.to_thread(chats.prompt, messages, None, template_options)
 
     @property
     def limits(self) -> Limits:

@@ -21,6 +21,7 @@ ReasoningParser = Literal["auto", "none", "deepseek_r1", "deepseek_v3", "glm45",
 # Options that only tune vLLM's insides.
 IGNORED = frozenset(
     {
+        "api_server_count",
         "attention_backend",
         "attention_config",
         "block_size",
@@ -32,6 +33,7 @@ IGNORED = frozenset(
         "enable_chunked_prefill",
         "limit_mm_per_prompt",
         "max_seq_len_to_capture",
+        "optimization_level",
         "prefix_caching_hash_algo",
         "swap_space",
         "use_tqdm_on_load",
@@ -40,6 +42,7 @@ IGNORED = frozenset(
 
 # vLLM's features that ferrule lacks, each with the values that leave it off.
 ABSENT: dict[str, tuple[object, ...]] = {
+    "chat_template_content_format": ("auto", "string"),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "distributed_executor_backend": (None, "uni", "mp"),
@@ -50,9 +53,13 @@ ABSENT: dict[str, tuple[object, ...]] = {
     "kv_transfer_config": (None,),
     "pipeline_parallel_size": (1,),
     "quantization": (None,),
+    "response_role": ("assistant",),
     "runner": ("auto", "generate"),
     "speculative_config": (None,),
-    "structured_outputs_config": (None,),
+    "structured_outputs_config": (
+        None,
+        *({"backend": b} for b in ("auto", "guidance", "xgrammar")),
+    ),
     "tensor_parallel_size": (1,),
     "tokenizer_mode": ("auto", "hf"),
 }

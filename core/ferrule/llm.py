@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ferrule.checks import refuse_unless_off
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
-from ferrule.frontend.chat import Message, render_prompt
+from ferrule.frontend.chat import Message
 from ferrule.frontend.generation import Generation
 from ferrule.frontend.pipeline import Pipeline
 from ferrule.frontend.prompts import Tokenization, as_batch
@@ -113,8 +113,7 @@ class LLM:
         **template_options: Any,
     ) -> TokensPrompt:
         """The prompt that `chat` makes of one conversation, for `generate` or `stream`."""
-        reader = self._pipeline.intake.prompts
-        return render_prompt(reader, messages, tokenization_kwargs, template_options)
+        return self._pipeline.intake.chats.prompt(messages, tokenization_kwargs, template_options)
 
     @property
     def limits(self) -> Limits:

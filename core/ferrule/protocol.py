@@ -113,7 +113,7 @@ class StepResult(Struct, frozen=True):
     logprobs: Logprobs | None = None
     prompt_logprobs: dict[int, tuple[int, Logprobs]] = {}
     """By request id: the first prompt position that the step scored, and the scores."""
-    errors: dict[int, str] = {}
+    errors: dict[int, "Finish"] = {}
     """By request id: why it cannot go on."""
 
 
@@ -121,6 +121,8 @@ class Finish(Struct, frozen=True):
     reason: FinishReason
     detail: int | str | None = None
     """The stop token, stop string or error message."""
+    field: str | None = None
+    """The parameter by which a request has brought an error on itself."""
 
 
 class EngineOutput(Struct, frozen=True):

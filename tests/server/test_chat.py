@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from transformers import AutoTokenizer
 
+from ferrule import FerruleError
 from ferrule.server.config import ServiceConfig
 from ferrule.server.conversations import Conversations
 from ferrule.server.job import Chat
@@ -152,30 +153,6 @@ def test_f19_the_template_gets_arguments_as_objects_and_its_errors_are_refusals(
     assert refusal.value.param == "messages"
 
 
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        ("{% for m in messages %}{{ m.content }};{% endfor %}", "a;b;c;d;"),
-        (
-            "{% for m in messages if m.role != 'system' or m == messages[0] %}"
-            "{{ m.content }};{% endfor %}",
-            "a\nc;b;d;",
-        ),
-    ],
-)
-def test_a_late_system_message_moves_only_if_the_template_would_lose_it(
-    assistant, template, expected
-):
-    messages = [
-        {"role": role, "content": text}
-        for role, text in zip(["system", "user"] * 2, "abcd", strict=True)
-    ]
-    chats = Conversations(
-        internals.intake(start(assistant)), ServiceConfig(), template, lambda _: None
-    )
-    assert chats.prompt(Chat(messages=messages), {})["prompt"] == expected
-
-
 def test_f20_parallel_calls_are_parsed_with_no_flag(ask):
     (choice,) = ask(say(f"Let me see.\n{TWO_CALLS}"), tools=[ADD, NOW]).choices
     assert calls_of(choice) == [("add", {"a": 42}), ("now", {})]
@@ -307,3 +284,47 @@ def test_usage_reports_cached_tokens_within_one_salt(client):
         return reply.usage.prompt_tokens_details.cached_tokens
 
     assert [cached("a"), cached("a"), cached("b")] == [0, 112, 0]
+
+
+def test_a_template_that_ignores_tools_has_them_put_in_its_first_message(assistant):
+    template = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    intake = internals.intake(start(assistant))
+    chats = Conversations(intake, ServiceConfig(), template, lambda _: None)
+
+    def prompt(choice):
+        chat = Chat(messages=user("add"), tools=[ADD["function"]], tool_choice=choice)
+        return chats.prompt(chat, {})["prompt"]
+
+    assert json.dumps(ADD["function"]) in prompt("required")
+    assert prompt("required").endswith("</tool_call>\n\nadd]")
+    assert prompt("none") == "[add]"
+    with pytest.raises(FerruleError, match="--tool-call-parser"):
+        prompt("auto")
+
+
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(ask):
+    parameters = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    function = {"name": "add", "parameters": parameters}
+    said = say('<tool_call>\n{"name": "add", "arguments": {"a": [1]}}\n</tool_call>')
+    tools = [NOW, {"type": "function", "function": function}]
+    assert calls_of(ask(said, tools=tools, tool_choice="required").choices[0]) == [
+        ("add", {"a": [1]})
+    ]
+    function["strict"] = True
+    with pytest.raises(openai.BadRequestError, match=r"'add'.*uniqueItems") as refusal:
+        ask(said, tools=tools, response_format=AS_FLAG)
+    assert refusal.value.param == "tools" and "start:" not in refusal.value.message
+
+
+def test_a_processors_fault_is_not_blamed_on_the_request(client):
+    with pytest.raises(openai.InternalServerError):
+        client.chat.completions.create(
+            model=MODEL, messages=user(say("<fail>")), response_format=AS_FLAG
+        )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_requests_id_comes_back_in_a_header_as_text(server, stream):
+    body = {"messages": user(say("a")), "stream": stream, "request_id": "é\r\nx: y"}
+    headers = server.http.post("/v1/chat/completions", json=body).headers
+    assert headers["x-request-id"] == "%C3%A9%0D%0Ax:%20y"

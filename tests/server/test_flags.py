@@ -232,3 +232,12 @@ def test_the_usual_command_lines_of_vllm_serve_work(settings, line, options):
 )
 def test_a_bad_flag_is_refused_by_name(refusal, line, named):
     assert named in refusal(line)
+
+
+def test_flags_that_change_nothing_here_are_accepted(settings):
+    harmless = (
+        "--chat-template-content-format string --enable-request-id-headers --api-server-count 1 "
+        "--response-role assistant -O3 --quantization None "
+        """--structured-outputs-config '{"backend": "guidance"}'"""
+    )
+    assert settings(f"m {harmless}") == settings("m")

@@ -214,13 +214,19 @@ def test_a_strict_tool_holds_the_input(ask):
 
 def test_the_input_of_a_call_that_is_cut_short_is_an_object(ask):
     message = ask(say(TWO_CALLS), tools=[ADD], max_tokens=35)
-    assert (blocks_of(message), message.stop_reason) == ([("tool_use", "add", {})], "max_tokens")
+    assert (blocks_of(message), message.stop_reason) == (
+        [("tool_use", "add", {"INVALID_JSON": '{"a"'})],
+        "max_tokens",
+    )
 
 
 @pytest.mark.parametrize("arguments", ["{a: 42}", "[42]", '{"a": 1e999}', '{"a": "\\ud800"}'])
 def test_the_input_of_a_garbled_call_is_an_object(ask, arguments):
     message = ask(say(TWO_CALLS.replace('{"a": 42}', arguments)), tools=[ADD, NOW])
-    assert blocks_of(message) == [("tool_use", "add", {}), ("tool_use", "now", {})]
+    assert blocks_of(message) == [
+        ("tool_use", "add", {"INVALID_JSON": arguments}),
+        ("tool_use", "now", {}),
+    ]
 
 
 def test_thinking_has_a_budget_or_is_turned_off(ask):

@@ -25,6 +25,7 @@ MODEL_HELP = "A folder or a Hugging Face repository."
 _NAMES = {*EngineConfig.__struct_fields__, *IGNORED, *ABSENT}
 _SHORT = {
     "data_parallel_size": ["-dp"],
+    "optimization_level": ["-O"],
     "pipeline_parallel_size": ["-pp"],
     "tensor_parallel_size": ["-tp"],
 }
@@ -131,7 +132,7 @@ def _flags(record: type[msgspec.Struct], defaults: dict[str, object]) -> Iterato
 def _vllm_flags() -> Iterator[_Flag]:
     for name in sorted(IGNORED | ABSENT.keys()):
         is_switch = name.startswith(("enable_", "disable_", "use_"))
-        yield _Flag(name, _Syntax(bool) if is_switch else _Syntax(str, parse=_number))
+        yield _Flag(name, _Syntax(bool) if is_switch else _Syntax(str, parse=_any))
 
 
 def _syntax(kind: types.Type) -> _Syntax:
@@ -165,6 +166,10 @@ def _number(text: str) -> object:
         with contextlib.suppress(ValueError):
             return kind(text)
     return text
+
+
+def _any(text: str) -> object:
+    return None if text == "None" else _json(text)
 
 
 def _items(given: list[str]) -> object:

@@ -39,6 +39,7 @@ def serve(
     config: ConfigFile = None,
     enable_auto_tool_choice: AlwaysOn = True,
     enable_prompt_tokens_details: AlwaysOn = True,
+    enable_request_id_headers: AlwaysOn = True,
     **options: Any,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs."""

@@ -12,12 +12,6 @@ from ferrule.engine.scheduler import Scheduler
 from ferrule.phases import phase
 from ferrule.protocol import EngineOutput, Finish, Ints, Limits, Request, StepPlan, StepResult
 
-_NO_TOKEN = Finish(
-    "error",
-    "no token can be sampled: the logits are NaN, infinite or all forbidden. Check the weights, "
-    "and what the request or a logits processor forbids. In float16, try another dtype",
-)
-
 
 class Future(Protocol):
     def wait(self) -> StepResult: ...
@@ -89,9 +83,10 @@ class Engine:
 
     def _land(self, flight: _Flight, result: StepResult) -> EngineOutput:
         running = self.scheduler.running
-        finished = {id_: Finish("error", message) for id_, message in result.errors.items()}
+        finished = dict(result.errors)
         for request_id in flight.request_ids[result.token_ids[flight.indices] < 0].tolist():
-            finished.setdefault(request_id, _NO_TOKEN)
+            if sequence := self.scheduler.sequences.get(request_id):
+                finished.setdefault(request_id, _no_token(sequence.request))
         for request_id in finished:
             self.scheduler.remove(request_id)
 
@@ -125,3 +120,14 @@ def _finish(request: Request, token_id: int, length: int) -> Finish | None:
     if token_id in (request.params.stop_token_ids or ()):
         return Finish("stop", token_id)
     return Finish("length") if length == request.max_length else None
+
+
+def _no_token(request: Request) -> Finish:
+    if request.grammar or request.thinking:
+        field = "structured_outputs" if request.grammar else "thinking_token_budget"
+        return Finish("error", f"{field} calls for a token that is otherwise forbidden", field)
+    return Finish(
+        "error",
+        "no token can be sampled: the logits are NaN, infinite or all forbidden. Check the weights "
+        "and any logits processor, and in float16 try another dtype",
+    )

@@ -8,6 +8,7 @@ import msgspec
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
 from ferrule.frontend import requests
+from ferrule.frontend.chat import Chats
 from ferrule.frontend.generation import Completion, Generation
 from ferrule.frontend.guidance import Guidance
 from ferrule.frontend.prompts import PromptReader, Tokenization
@@ -50,6 +51,7 @@ class Intake:
         """For a call from Python that brings none."""
         eos = frozenset(id_ for id_ in text.eos if 0 <= id_ < limits.vocab_size)
         self.prompts = PromptReader(tokenizer, limits)
+        self.chats = Chats(self.prompts)
         self.guidance = Guidance(tokenizer, config.reasoning_parser, limits.vocab_size, eos)
         self._maker = requests.RequestMaker(
             config, limits, tokenizer, eos, processors, self.guidance

@@ -14,6 +14,7 @@ from ferrule.protocol import Ints, Limits
 from ferrule.tokens.tokenizer import Tokenizer
 
 # Text with more characters than this for each token of the context is refused untokenised.
+# A short context counts as longer, so that users can count the tokens of what they must trim.
 MAX_CHARACTERS_A_TOKEN = 32
 
 
@@ -73,7 +74,7 @@ class PromptReader:
     def encode(self, text: str, options: Tokenization) -> list[int]:
         if self.tokenizer is None:
             raise FerruleError("with skip_tokenizer_init there is no tokenizer: give token ids")
-        most = MAX_CHARACTERS_A_TOKEN * max(self._limits.max_model_len, 1024)
+        most = MAX_CHARACTERS_A_TOKEN * max(self._limits.max_model_len, 2**15)
         if len(text) > most and self._kept(options) is None:
             raise self._too_long(f"{len(text)} characters")
         try:

@@ -41,11 +41,11 @@ def calls_grammar(
     def call(index: int, tool: Tool) -> str:
         schema = _arguments(tool) if tool.strict or otherwise != "text" else {"type": "object"}
         if format.bare and isinstance(otherwise, dict):
-            return _json(_call_object(tool.name, schema))
+            return _json(_call_object(tool.name, schema), tool.strict)
         if format.bare and otherwise == "text":
-            return f'HEAD_{index} {_json(schema)} "}}"'
+            return f'HEAD_{index} {_json(schema, tool.strict)} "}}"'
         head, tail = format.spell(tool.name)
-        return f"{spelled(head)} {_json(schema)} {spelled(tail)}"
+        return f"{spelled(head)} {_json(schema, tool.strict)} {spelled(tail)}"
 
     opener = spelled(format.opener)
     if otherwise == "text":
@@ -117,9 +117,13 @@ def _call_object(name: str, arguments: Schema) -> Schema:
     }
 
 
-def _json(schema: Schema) -> str:
-    """A schema's own options are replaced whole, since several of them can add white space."""
-    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": _BOUNDED_SPACE}})
+def _json(schema: Schema, is_strict: bool = True) -> str:
+    """Unless it is strict, a keyword that cannot be enforced is passed over, not refused.
+
+    A schema's own options are replaced whole, since several of them can add white space.
+    """
+    options = {"whitespace_pattern": _BOUNDED_SPACE, "lenient": not is_strict}
+    return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
 def _spelled(text: str, special: dict[str, int]) -> str:

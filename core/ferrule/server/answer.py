@@ -80,17 +80,8 @@ class Choice:
         return parts
 
     def _ending(self, last: CompletionOutput) -> Ending:
-        request = self._completion.request
-        if last.finish_reason == "error":
-            # Only a request that forbids tokens as it goes can have brought this on itself.
-            forbidding = {
-                "structured_outputs": request.grammar,
-                "thinking_token_budget": request.thinking,
-                "bad_words": request.bad_words,
-            }
-            if field := next(filter(forbidding.get, forbidding), None):
-                raise Refusal(400, f"{field} could not be followed: {last.stop_reason}", field)
-            raise Refusal(500, str(last.stop_reason))
+        if (finish := self._completion.finish) and finish.reason == "error":
+            raise Refusal(400 if finish.field else 500, str(finish.detail), finish.field)
         if last.finish_reason != "stop":
             return "length"
         is_whole = self._has_called and self._parser and self._parser.calls_are_whole

@@ -100,6 +100,7 @@ def _add_operations(app: FastAPI, service: Service) -> None:
 
     for path in LIVENESS:
         app.get(path)(health)
+    app.post("/ping", include_in_schema=False)(health)  # as SageMaker asks
 
     @app.get("/version")
     async def version() -> Response:

@@ -1,7 +1,7 @@
 """From a chat to its prompt, to the grammar that its tools call for, and to its reply's parser."""
 
-import functools
 import inspect
+import json
 import os
 import reprlib
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from ferrule.checks import checked
 from ferrule.errors import FerruleError, describe
-from ferrule.frontend.chat import render_prompt
+from ferrule.frontend.chat import source_of
 from ferrule.frontend.guidance import Stage
 from ferrule.frontend.intake import Intake
 from ferrule.inputs import TokensPrompt
@@ -27,7 +27,7 @@ from ferrule.sampling_params import StructuredOutputsParams
 from ferrule.server.config import ServiceConfig
 from ferrule.server.job import Chat, Message, Named
 from ferrule.tokens.detokenizer import Vocabulary
-from ferrule.tokens.structures import check_schema, schema_of, with_real_dates
+from ferrule.tokens.structures import check_schema, enforceable, grammar_source, schema_of
 from ferrule.tokens.tokenizer import single_id, special_ids
 
 
@@ -44,9 +44,7 @@ class Conversations:
         """`template` replaces the model's, and `choose` finds a template's format of tool calls."""
         self._intake, self._config, self._template, self._choose = intake, config, template, choose
         tokenizer = intake.tokenizer
-        own = getattr(tokenizer, "chat_template", None) or ""
-        self.template = self._template or ("".join(own.values()) if isinstance(own, dict) else own)
-        """The text of all that the model has."""
+        self.template = source_of(tokenizer, template)
         self.format = self._choose(self.template)
         self._texts: dict[tuple[str, ...], Vocabulary] = {}
         self._reserved = {"messages"}
@@ -56,22 +54,22 @@ class Conversations:
 
     def prompt(self, chat: Chat, tokenization: dict[str, Any]) -> TokensPrompt:
         _check_tools(chat)
-        template = self._own_template(chat)
+        template = self._own_template(chat) or self._template
         tools = [{"type": "function", "function": function} for function in chat.tools]
         options = {
             **self._variables(chat),
-            "chat_template": template or self._template,
+            "chat_template": template,
             "tools": tools or None,
             "documents": chat.documents,
             "continue_final_message": chat.continues_last_message,
             "add_generation_prompt": chat.adds_generation_prompt
             and not chat.continues_last_message,
         }
-        knows_developer = "developer" in (template or self.template)
-        messages = [_for_template(message, knows_developer) for message in chat.messages]
-        if not (template or self._takes_late_instructions):
-            messages = _with_instructions_first(messages)
-        return render_prompt(self._intake.prompts, messages, tokenization, options)
+        messages = [_without_blanks(message) for message in chat.messages]
+        format, chats = self._format_of(chat), self._intake.chats
+        if format and not chats.habits(template).shows_tools:
+            messages[0]["content"] = _with_tools(messages[0].get("content", []), chat, format)
+        return chats.prompt(messages, tokenization, options)
 
     def form(
         self, chat: Chat, asked: StructuredOutputsParams | None
@@ -93,6 +91,21 @@ class Conversations:
         )
         return StructuredOutputsParams(grammar=lark)
 
+    def blame_a_tool(self, chat: Chat) -> None:
+        """Once a grammar has been refused: raises for the first tool whose schema is at fault."""
+        for tool in _callable(chat) if self._format_of(chat) else ():
+            if tool.strict or chat.tool_choice != "auto":
+                alone = calls_grammar(
+                    FALLBACK, [tool], single=True, otherwise=None, token_id=lambda _: None
+                )
+                try:
+                    self._intake.guidance.grammars.check(
+                        grammar_source(StructuredOutputsParams(grammar=alone))
+                    )
+                except FerruleError as error:
+                    message = f"in tools, the parameters of {tool.name!r}: {error}"
+                    raise FerruleError(message, "tools") from None
+
     def text(self, chat: Chat) -> Vocabulary:
         """It leaves out special tokens, but not those that the parser looks for."""
         format = self._format_of(chat)
@@ -109,19 +122,6 @@ class Conversations:
         if stage == "off" and not format:
             return None
         return ReplyParser(stage, format, _callable(chat), _is_single(chat))
-
-    @functools.cached_property
-    def _takes_late_instructions(self) -> bool:
-        """Some templates refuse a system message that is not the first, and some drop it."""
-        roles = "user", "assistant", "system", "user"
-        messages = [{"role": role, "content": f"turn {i}"} for i, role in enumerate(roles)]
-        try:
-            prompt = render_prompt(
-                self._intake.prompts, messages, None, {"chat_template": self._template}
-            )
-        except FerruleError:
-            return False
-        return "turn 2" in prompt["prompt"]
 
     def _format_of(self, chat: Chat) -> ToolFormat | None:
         """None if no tool may be called."""
@@ -173,22 +173,21 @@ def read_template(given: str | None) -> str | None:
         raise FerruleError(f"cannot read the chat template {given}: {describe(error)}") from None
 
 
-def _for_template(message: Message, knows_developer: bool) -> dict[str, Any]:
+def _without_blanks(message: Message) -> dict[str, Any]:
     """Templates test whether a key is there, and have two names for a thought."""
     plain = {key: value for key, value in message.items() if value is not None and value != []}
     if thought := plain.get("reasoning") or plain.get("reasoning_content"):
         plain |= {"reasoning": thought, "reasoning_content": thought}
-    if message["role"] == "developer" and not knows_developer:
-        plain["role"] = "system"
     return plain
 
 
-def _with_instructions_first(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    if all(message["role"] != "system" for message in messages[1:]):
-        return messages
-    contents = (message.get("content", "") for message in messages if message["role"] == "system")
-    parts = [part for each in contents for part in ([each] if isinstance(each, str) else each)]
-    return [{"role": "system", "content": parts}, *(m for m in messages if m["role"] != "system")]
+def _with_tools(content: str | list[Any], chat: Chat, format: ToolFormat) -> list[Any]:
+    """For a template that would leave the model to guess at them."""
+    head, tail = format.spell("NAME")
+    call = f'{format.opener}{format.before}{head}{{"PARAMETER": "VALUE"}}{tail}{format.after}'
+    tools = "\n".join(json.dumps(function, ensure_ascii=False) for function in chat.tools)
+    notice = f"You can call these tools:\n{tools}\n\nTo call one, write:\n{call}\n"
+    return [notice, *([content] if isinstance(content, str) else content)]
 
 
 def _check_tools(chat: Chat) -> None:
@@ -208,7 +207,7 @@ def _check_tools(chat: Chat) -> None:
 
 def _callable(chat: Chat) -> list[Tool]:
     tools = [
-        Tool(f["name"], with_real_dates(f.get("parameters") or {}), bool(f.get("strict")))
+        Tool(f["name"], enforceable(f.get("parameters") or {}), bool(f.get("strict")))
         for f in chat.tools
     ]
     choice = chat.tool_choice

@@ -2,6 +2,7 @@
 
 import asyncio
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from starlette.datastructures import Headers
@@ -14,11 +15,11 @@ from ferrule.server.refusals import Refusal
 from ferrule.server.service import Service
 
 _JSON = "application/json"
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-]
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx holds the events back
+}
 
 
 class Exchange(Response):
@@ -44,11 +45,13 @@ class Exchange(Response):
                 await service.query(kind, await self._read(headers, receive)), 200, None, _JSON
             )
         async with service.answering(kind, await self._read(headers, receive), headers) as writer:
-            ticket = writer.answer.ticket
+            ticket, named = writer.answer.ticket, {"x-request-id": quote(writer.answer.id, ":/=+")}
             watcher = asyncio.create_task(self._abort_if_left(ticket, receive))
             try:
                 if not ticket.is_streamed:
-                    return Response(await service.whole(writer), media_type=_JSON)
+                    return Response(await service.whole(writer), 200, named, _JSON)
+                raw = Headers(_STREAM_HEADERS | named).raw
+                await send({"type": "http.response.start", "status": 200, "headers": raw})
                 # As a task of its own, it is not resumed through every middleware for each token.
                 await asyncio.create_task(_stream(writer, send))
                 return None
@@ -84,7 +87,6 @@ class Exchange(Response):
 async def _stream(writer: Writer, send: Send) -> None:
     """While a send waits for a slow client, tokens gather, and the next delta holds them all."""
     answer, ticket = writer.answer, writer.answer.ticket
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
         while True:
             await ticket.news()

@@ -123,6 +123,8 @@ class Service:
         try:
             generations = self._check(job)
         except FerruleError as error:
+            if error.field == "structured_outputs" and isinstance(job.source, Chat):
+                self.conversations.blame_a_tool(job.source)
             raise body.in_own_terms(error) from None
         answer = Answer(
             id=job.request_id or request_id or uuid.uuid4().hex,

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Set
@@ -16,6 +17,8 @@ from ferrule.protocol import Grammar
 from ferrule.tokens import trial
 from ferrule.tokens.tokenizer import Tokenizer
 
+_NOT_FOR_USERS = re.compile(r"(?s)\n +\d+ \| .*|\s*Enable 'coerce_one_of'[^\n]*")
+"""A listing of the grammar, and advice on an option of the library's."""
 _CACHED = 128
 _LEXERS = 16
 _LEXERS_LIFE = 1024  # in requests
@@ -89,5 +92,6 @@ def _compile(tokens: llguidance.LLTokenizer, source: str) -> llguidance.LLMatche
         raise FerruleError(describe(error)) from None
     matcher.compute_bitmask()  # finds a grammar that allows nothing, and warms every later copy
     if matcher.is_error():
-        raise FerruleError(" ".join(matcher.get_error().split())[:400])
+        cause = _NOT_FOR_USERS.sub("", matcher.get_error())
+        raise FerruleError(" ".join(cause.split())[:400])
     return matcher

@@ -1,6 +1,7 @@
 """From the forms of `StructuredOutputsParams` to the source of a grammar."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,19 @@ MAX_DEPTH = 64
 # Bounded, or a model that likes line breaks would never close its object.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"
 _SCHEMAS_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
+_FORMATS = {
+    "date",
+    "date-time",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "time",
+    "uri",
+    "uuid",
+}
+_EXACT = 2**53 - 1  # llguidance holds bounds as floats
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _REAL_DATE = f"^({_YEAR}-(1|0[^2]|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
@@ -30,12 +44,12 @@ def grammar_source(form: StructuredOutputsParams) -> str:
         return json.dumps(
             {"grammars": [{"json_schema": schema_of(form) | {"x-guidance": spacing}}]}
         )
-    if form.choice is not None:
+    if form.regex is not None:  # with \d and \w for ASCII alone, as in a schema's patterns
+        kind, text = "lark", f"start: /{llguidance.regex_to_lark(form.regex, 'dw')}/"
+    elif form.choice is not None:
         kind, text = "choice", json.dumps(form.choice)
     else:
-        kind, text = (
-            ("grammar", form.grammar or "") if form.regex is None else ("regex", form.regex)
-        )
+        kind, text = "grammar", form.grammar or ""
     _check_size(text)
     try:
         return llguidance.grammar_from(kind, text)  # type: ignore[arg-type]
@@ -68,19 +82,25 @@ def schema_of(form: StructuredOutputsParams) -> Schema:
     if not isinstance(given, dict):
         raise FerruleError("a schema is a JSON object")
     check_schema(given)
-    return with_real_dates(
-        _rewritten(given, _closed) if form.disable_additional_properties else given
-    )
+    return enforceable(_rewritten(given, _closed) if form.disable_additional_properties else given)
 
 
-def with_real_dates(schema: Schema) -> Schema:
-    """llguidance's own dates allow the year 0, and 29 February in any year."""
+def enforceable(schema: Schema) -> Schema:
+    """A copy that llguidance can take, under which nothing new is valid."""
+    return _rewritten(schema, _mended)
 
-    def mend(node: Schema) -> Schema:
-        is_date = node.get("format") in ("date", "date-time")
-        return {"pattern": _REAL_DATE} | node if is_date else node
 
-    return _rewritten(schema, mend)
+def _mended(node: Schema) -> Schema:
+    if isinstance(format := node.get("format"), str) and format not in _FORMATS:
+        del node["format"]  # by the standard it only describes
+        if version := re.fullmatch("uuid([1-8])", format):  # pydantic's
+            node = {"format": "uuid", "pattern": f"^.{{14}}{version[1]}.{{4}}[89ab]"} | node
+    elif format in ("date", "date-time"):  # its own allow the year 0, and 29 February in any year
+        node = {"pattern": _REAL_DATE} | node
+    for key, tighter in ("minimum", max), ("maximum", min):  # such as those of a 64-bit integer
+        if type(bound := node.get(key)) is int:
+            node[key] = tighter(bound, -_EXACT if key == "minimum" else _EXACT)
+    return node
 
 
 def _closed(node: Schema) -> Schema:

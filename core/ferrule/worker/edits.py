@@ -10,7 +10,7 @@ from torch import Tensor
 from ferrule.backend import Ints
 from ferrule.errors import FerruleError, describe
 from ferrule.processors import AdapterLogitsProcessor
-from ferrule.protocol import Admission, Request, StepPlan
+from ferrule.protocol import Admission, Finish, Request, StepPlan
 
 Edit = Callable[[list[int], Tensor], Tensor]
 
@@ -33,7 +33,7 @@ class Editors:
         self._processors = processors
         self._by_row: dict[int, Editor] = {}
 
-    def update(self, plan: StepPlan) -> dict[int, str]:
+    def update(self, plan: StepPlan) -> dict[int, Finish]:
         """Returns the requests whose processors could not be made, with the causes."""
         errors = {}
         for admission in plan.admitted:
@@ -59,7 +59,7 @@ class Editors:
         return edits
 
 
-def apply(editors: dict[int, Editor], logits: Tensor, errors: dict[int, str]) -> Tensor:
+def apply(editors: dict[int, Editor], logits: Tensor, errors: dict[int, Finish]) -> Tensor:
     """Returns edited logits. An edit that raises fails its own request alone."""
     edited = logits.to(torch.float32, copy=True)
     for index, editor in editors.items():
@@ -89,12 +89,15 @@ def _ban_phrases(request: Request) -> Edit:
         leads = (tuple(output_ids[len(output_ids) - n :]) for n in sizes if n <= len(output_ids))
         if banned := [token for lead in leads for token in endings.get(lead, ())]:
             if allowed and allowed.issubset(banned):
-                raise FerruleError("bad_words forbids every one of allowed_token_ids here")
+                raise FerruleError(
+                    "bad_words forbids every one of allowed_token_ids here", "bad_words"
+                )
             logits[banned] = -torch.inf
         return logits
 
     return edit
 
 
-def _failure(error: Exception) -> str:
-    return f"a logits processor failed: {describe(error)}"
+def _failure(error: Exception) -> Finish:
+    field = error.field if isinstance(error, FerruleError) else None
+    return Finish("error", f"a logits processor failed: {describe(error)}", field)

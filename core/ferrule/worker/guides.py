@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ferrule.backend import Ints, Platform
-from ferrule.protocol import Admission, StepPlan
+from ferrule.protocol import Admission, Finish, StepPlan
 
 Stage = Enum("Stage", "BEFORE_THOUGHT THOUGHT AFTER_THOUGHT ANSWER")
 
@@ -89,7 +89,7 @@ class Guides:
         guides = map(self._by_row.get, rows.tolist() if self._by_row else ())
         return {i: g for i, g in enumerate(guides) if g and (g.matcher or g.stage != Stage.ANSWER)}
 
-    def masks(self, guides: dict[int, Guide], num_rows: int, errors: dict[int, str]) -> Tensor:
+    def masks(self, guides: dict[int, Guide], num_rows: int, errors: dict[int, Finish]) -> Tensor:
         """As `Sampler.restrict` takes them. A grammar that fails does so for its request alone."""
         device, pinned = self._platform.device, self._platform.pin_memory
         uploaded = torch.empty(len(guides), self._words, dtype=torch.int32, pin_memory=pinned)
@@ -97,7 +97,9 @@ class Guides:
         for guide in guides.values():
             if guide.matcher and guide.matcher.is_error():
                 cause = guide.matcher.get_error().partition("\n")[0]
-                errors[guide.request_id] = f"the grammar has failed ({cause})"
+                errors[guide.request_id] = Finish(
+                    "error", f"structured_outputs has failed: {cause}", "structured_outputs"
+                )
         indices = torch.tensor(list(guides), pin_memory=pinned).to(device, non_blocking=pinned)
         masks = torch.full((num_rows, self._words), -1, dtype=torch.int32, device=device)
         return masks.index_copy_(0, indices, uploaded.to(device, non_blocking=pinned))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ferrule.backend import Platform, Sampled, TopLogprobs
-from ferrule.protocol import Logprobs, StepResult
+from ferrule.protocol import Finish, Logprobs, StepResult
 from ferrule.worker.prompt_scores import Span
 
 
@@ -17,7 +17,7 @@ class Pending:
         sampled: Sampled,
         prompts: list[tuple[Span, TopLogprobs]],
         outputs: list[tuple[int, list[int]]],
-        errors: dict[int, str],
+        errors: dict[int, Finish],
     ) -> None:
         """`outputs` has, by index in the step, the lists to which a new token is appended."""
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ferrule.backend import Sampled
 from ferrule.phases import phase
-from ferrule.protocol import StepPlan
+from ferrule.protocol import Finish, StepPlan
 from ferrule.worker import edits
 from ferrule.worker.batch import Batch
 from ferrule.worker.graphs import Graphs
@@ -65,7 +65,7 @@ class Runner:
         hidden: Tensor,
         editors: dict[int, edits.Editor],
         guides: dict[int, Guide],
-        errors: dict[int, str],
+        errors: dict[int, Finish],
     ) -> Sampled:
         """The head and the sampler, outside any graph. The device has work while masks are made."""
         logits = raw = self.segments.model.logits(hidden)

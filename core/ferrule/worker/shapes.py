@@ -6,7 +6,9 @@ from ferrule.backend import Shape
 from ferrule.worker.batch import MIN_SHARING_TOKENS
 
 _DECODE_CONTEXTS = [1024 * 4**i for i in range(4)]
-# A step with prompts has a free number of tokens too, so it has few batches and one context.
+# A step with prompts has a free number of tokens too, so it has few batches. It has the longest
+# context, unless it is short enough to feel what attention does to be ready for that.
+_SHORT_STEP, _SHORT_CONTEXT = 512, 4096
 _MIXED_BATCHES = [1, 2, 8, 32, 64, 96, 128, 192, *range(256, 1024, 128), *range(1024, 8192, 512)]
 
 
@@ -26,7 +28,6 @@ class Shapes:
         self.max_tokens, self._max_requests = max_tokens, max_requests
         self.max_context = max(max_model_len, max_tokens)
         self._mixed_batches = _up_to(round_up(max_requests + 1), _MIXED_BATCHES)
-        self._decode_contexts = _up_to(self.max_context, _DECODE_CONTEXTS)
 
     def largest(self, step_tokens: int) -> Shape:
         """Holds every step of up to so many tokens, padded or not."""
@@ -37,28 +38,35 @@ class Shapes:
         """The shape in the set that holds this one, if there is any."""
         if shape.decode:
             tokens = requests = round_up(shape.requests)
-            longest = max(shape.context, min(tokens, self.max_tokens))
-            context = next(size for size in self._decode_contexts if size >= longest)
         else:
             # Spare tokens need a spare request to belong to, and each spare request a token.
             fewest = shape.requests + (round_up(shape.tokens) > shape.tokens)
             requests = next((size for size in self._mixed_batches if size >= fewest), fewest)
-            tokens, context = round_up(shape.tokens + requests - shape.requests), self.max_context
+            tokens = round_up(shape.tokens + requests - shape.requests)
         if tokens > self.max_tokens:
             return None
+        longest = max(shape.context, tokens)
+        context = next(size for size in self._contexts(tokens, shape.decode) if size >= longest)
         return Shape(tokens, requests, context, shape.decode, shape.shared_prefix)
 
     def every(self) -> list[Shape]:
         """The whole set, the largest first."""
         sizes = sorted({round_up(n) for n in range(1, self.max_tokens + 1)}, reverse=True)
-        mixed = itertools.product(sizes, self._mixed_batches[::-1])
-        shapes = [Shape(*each, self.max_context, False) for each in mixed]
-        for size, context in itertools.product(sizes, self._decode_contexts[::-1]):
-            if size <= round_up(self._max_requests):
+        shapes = [
+            Shape(size, requests, context, False)
+            for size, requests in itertools.product(sizes, self._mixed_batches[::-1])
+            for context in self._contexts(size, False)[::-1]
+        ]
+        for size in (size for size in sizes if size <= round_up(self._max_requests)):
+            for context in self._contexts(size, True)[::-1]:
                 shapes.append(Shape(size, size, context, True))
                 if size > 1 and size * context >= MIN_SHARING_TOKENS:
                     shapes.append(Shape(size, size, context, True, shared_prefix=True))
         return [shape for shape in shapes if shape.requests <= shape.tokens <= shape.context]
+
+    def _contexts(self, tokens: int, decode: bool) -> list[int]:
+        mixed = [_SHORT_CONTEXT] if tokens <= _SHORT_STEP else []
+        return _up_to(self.max_context, _DECODE_CONTEXTS if decode else mixed)
 
 
 def _up_to(last: int, sizes: list[int]) -> list[int]:

@@ -3,7 +3,9 @@
 from typing import Any
 
 from msgspec import Raw
+from msgspec.json import encode
 
+from ferrule.frontend.chat import as_object
 from ferrule.replies import Text, Thought
 from ferrule.server.answer import Answer
 from ferrule.server.protocols.base import event
@@ -16,7 +18,7 @@ _SIGNATURE = "unsigned"  # never checked, but some clients drop a thought that h
 
 class MessagesWriter(BlocksWriter):
     """Clients parse a call's input as it comes, and raise if it is not JSON. So it is sent once it
-    is known to be an object, or else as `{}`, and empty deltas show life until then."""
+    is an object, or has been wrapped in one, and empty deltas show life until then."""
 
     def __init__(self, answer: Answer) -> None:
         super().__init__(answer)
@@ -42,7 +44,7 @@ class MessagesWriter(BlocksWriter):
         elif block.kind is Thought:
             last = _delta(block, {"type": "signature_delta", "signature": _SIGNATURE})
         else:
-            text = text if is_object(text) else "{}"
+            text = text if is_object(text) else encode(as_object(text)).decode()
             last = _delta(block, {"type": "input_json_delta", "partial_json": text})
         self._content.append(_content(block, text))
         return last + _event("content_block_stop", index=block.index)

@@ -17,6 +17,7 @@ from ferrule.server.refusals import Refusal
 
 _MAX_BIAS = 100
 
+_Renamed = Annotated[Any, Meta(description="Refused: use structured_outputs.")]
 _Scalar = str | bool | Int64 | float | None
 
 
@@ -75,10 +76,10 @@ class Sampled(Generative, kw_only=True):
     best_of: Literal[1] | None = None
     truncation_side: Literal["left"] | None = None
     use_beam_search: Unsupported = None
-    guided_choice: Unsupported = None
-    guided_grammar: Unsupported = None
-    guided_json: Unsupported = None
-    guided_regex: Unsupported = None
+    guided_choice: _Renamed = None
+    guided_grammar: _Renamed = None
+    guided_json: _Renamed = None
+    guided_regex: _Renamed = None
     kv_transfer_params: Unsupported = None
     logits_processors: Unsupported = None
     logprob_token_ids: Unsupported = None
@@ -117,6 +118,9 @@ class Sampled(Generative, kw_only=True):
         return super().own_name(field)
 
     def _form(self) -> StructuredOutputsParams | None:
+        for form in "choice", "grammar", "json", "regex":
+            if getattr(self, name := f"guided_{form}"):
+                raise FerruleError(f"{name} has become structured_outputs.{form}: use that", name)
         format = self.response_format
         if not format or format.type == "text":
             return self.structured_outputs

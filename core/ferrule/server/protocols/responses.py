@@ -9,7 +9,6 @@ from ferrule.errors import FerruleError
 from ferrule.server.answer import Answer
 from ferrule.server.job import MAX_TOOLS, Chat, Function, Job, Name, Named
 from ferrule.server.protocols.base import Unsupported, Writer
-from ferrule.server.protocols.blocks import is_object
 from ferrule.server.protocols.chat import Effort
 from ferrule.server.protocols.responses_writer import ResponsesWriter
 from ferrule.server.protocols.turns import OneTurnRequest, Transcript
@@ -49,9 +48,7 @@ class Item(Struct):
             case "reasoning":
                 transcript.think(_texts(self.content or self.summary or ""))
             case "function_call":
-                # A call that the model left broken must not end the conversation.
-                arguments = given if is_object(given := needed("arguments")) else "{}"
-                transcript.call(needed("call_id"), needed("name"), arguments)
+                transcript.call(needed("call_id"), needed("name"), needed("arguments"))
             case "function_call_output":
                 transcript.answer(self.call_id, "\n".join(_texts(needed("output"))))
 

@@ -34,7 +34,7 @@ class OneTurnRequest(Sampled, kw_only=True):
 
     def _form(self) -> StructuredOutputsParams | None:
         if (schema := self.schema()) is None:
-            return self.structured_outputs
+            return super()._form()
         if self.structured_outputs:
             message = f"{self.schema_field} and structured_outputs cannot both be given"
             raise FerruleError(message, self.schema_field)
