@@ -1,5 +1,6 @@
 """From a prompt and its parameters to requests that the engine can trust."""
 
+import copy
 import hashlib
 import itertools
 import math
@@ -110,10 +111,8 @@ class RequestMaker:
         """A copy, checked again, since the user may have changed it and may go on to."""
         if not isinstance(given, SamplingParams):
             raise FerruleError(f"expected ferrule.SamplingParams, not {type(given).__name__}")
-        params, vocab_size = (
-            SamplingParams(**msgspec.structs.asdict(given)),
-            self._limits.vocab_size,
-        )
+        params, vocab_size = copy.copy(given), self._limits.vocab_size
+        params.__post_init__()
         for name in "logit_bias", "allowed_token_ids", "stop_token_ids":
             check_token_ids(name, getattr(params, name) or (), vocab_size)
         for name in "logprobs", "prompt_logprobs":
