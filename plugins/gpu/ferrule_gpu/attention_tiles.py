@@ -44,7 +44,7 @@ def decode(target: Target, heads: Heads, shape: Shape) -> DecodeTile:
     pairs, sms = shape.requests * heads.kv_heads, target.processors
     tall, narrow = heads.group <= 8 and target.matrix_side <= 8, heads.size <= 64
     if pairs <= sms // 8:  # so few that most of the cache can be loaded before the wait
-        size = 64 if shape.context <= 1024 else 128
+        size = 64 if shape.decode and shape.context <= 1024 else 128
         tile = DecodeTile(size, size // 16, 1, 2 * sms, early=True, tall=tall)
     elif pairs <= sms // 2:
         tile = DecodeTile(128, 4, 3, 2 * sms, early=True, tall=tall)
