@@ -54,9 +54,7 @@ class AsyncLLM:
         name = uuid.uuid4().hex if request_id is None else request_id
         if name in self._aborts:
             raise FerruleError(f"request_id {name!r} is in use: give each request its own")
-        params = (
-            self._pipeline.intake.default_params if sampling_params is None else sampling_params
-        )
+        params = sampling_params or self._pipeline.intake.default_params
         tokenization = Tokenization.from_kwargs(tokenization_kwargs)
         aborted = self._aborts[name] = asyncio.Future()
         try:
@@ -64,14 +62,13 @@ class AsyncLLM:
             aborted.add_done_callback(lambda _: self._pipeline.close(ticket))
             (generation,), so_far = ticket.generations, None
             generation.request_id = name
-            is_cumulative = (
-                generation.requests[0].params.output_kind is RequestOutputKind.CUMULATIVE
-            )
+            is_cumulative = params.output_kind == RequestOutputKind.CUMULATIVE
             self._pipeline.open(ticket)
             while so_far is None or not so_far.finished:
                 await ticket.news()
                 news = generation.take()
-                yield (so_far := so_far.followed_by(news) if so_far and is_cumulative else news)
+                so_far = so_far.followed_by(news) if so_far and is_cumulative else news
+                yield so_far
         finally:
             self._aborts.pop(name).cancel()
 
@@ -122,4 +119,4 @@ class AsyncLLM:
         self, prompt: PromptType, params: SamplingParams, priority: int, tokenization: Tokenization
     ) -> Ticket:
         generations = self._pipeline.intake.check([prompt], [params], [priority], tokenization)
-        return Ticket(generations, params.output_kind is not RequestOutputKind.FINAL_ONLY)
+        return Ticket(generations, params.output_kind != RequestOutputKind.FINAL_ONLY)

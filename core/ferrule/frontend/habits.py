@@ -52,10 +52,8 @@ class Habits(NamedTuple):
         if self.drops_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if self.drops_late_system and any(m["role"] == "system" for m in messages[1:]):
-            first = _says(
-                "system", "\n".join(m["content"] for m in messages if m["role"] == "system")
-            )
-            messages = [first, *(m for m in messages if m["role"] != "system")]
+            text = "\n".join(m["content"] for m in messages if m["role"] == "system")
+            messages = [_says("system", text), *(m for m in messages if m["role"] != "system")]
         if self.wants_one_call:
             messages = list(_one_call_a_turn(messages))
         return [fitted for message in messages for fitted in self._fit_calls(message)]
@@ -100,9 +98,8 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
 def _short(call_id: object) -> str:
     """Mistral's templates take nine letters or digits."""
     text = str(call_id)
-    return (
-        text if len(text) == 9 and text.isalnum() else hashlib.sha256(text.encode()).hexdigest()[:9]
-    )
+    fits = len(text) == 9 and text.isalnum()
+    return text if fits else hashlib.sha256(text.encode()).hexdigest()[:9]
 
 
 def _says(role: str, content: str = "text") -> Message:

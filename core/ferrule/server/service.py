@@ -12,22 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec.structs import asdict
 
 from ferrule.config import EngineConfig
 from ferrule.discovery import Plugins
 from ferrule.errors import FerruleError
 from ferrule.frontend.async_pipeline import AsyncPipeline, Ticket
-from ferrule.frontend.generation import Generation
-from ferrule.frontend.prompts import Tokenization
 from ferrule.replies import FALLBACK, choose_format
-from ferrule.sampling_params import SamplingParams
-from ferrule.server import job as limits
-from ferrule.server.answer import Answer, Choice
+from ferrule.server.answer import Answer
 from ferrule.server.config import ServiceConfig
 from ferrule.server.conversations import Conversations, read_template
-from ferrule.server.job import Chat, Job
 from ferrule.server.monitor import Monitor
+from ferrule.server.preparation import Preparer
 from ferrule.server.protocols.base import Body, Generative, Query, Writer, read_body
 from ferrule.server.refusals import Refusal
 
@@ -53,6 +48,7 @@ class Service:
         self.monitor.started(self.intake.limits)
         self.conversations = Conversations(self.intake, config, template, choose)
         self.capacity = self.intake.limits.max_num_seqs + config.max_queued_requests
+        self._preparer = Preparer(self.intake, self.conversations, self.capacity)
         self._num_open = 0
         self._threads = ThreadPoolExecutor(_THREADS, "ferrule-text")
 
@@ -121,16 +117,14 @@ class Service:
         body = self._read(kind, data)
         job = body.job()
         try:
-            generations = self._check(job)
+            generations, choices = self._preparer.prepare(job)
         except FerruleError as error:
-            if error.field == "structured_outputs" and isinstance(job.source, Chat):
-                self.conversations.blame_a_tool(job.source)
             raise body.in_own_terms(error) from None
         answer = Answer(
             id=job.request_id or request_id or uuid.uuid4().hex,
             model=body.model or self.names[0],
             ticket=Ticket(generations, bool(body.stream)),
-            choices=self._choices(job, generations),
+            choices=choices,
             intake=self.intake,
             new_call_id=(self.conversations.format or FALLBACK).new_call_id,
             tokens_as_ids=self.config.return_tokens_as_token_ids,
@@ -139,72 +133,3 @@ class Service:
             for prompt in (each.prompt.text or each.prompt.as_list for each in generations):
                 logger.info("Request %r: %r", answer.id, prompt[: self.config.max_log_len])
         return body.writer(answer)
-
-    def _choices(self, job: Job, generations: list[Generation]) -> list[Choice]:
-        completions = enumerate(each for g in generations for each in g.completions)
-        if not isinstance(chat := job.source, Chat):
-            return [Choice(index, completion) for index, completion in completions]
-        marks, stage = (
-            self.intake.guidance.marks,
-            self.intake.guidance.stage_after(generations[0].prompt),
-        )
-        thought_end = marks.end_id if marks and stage != "off" else None
-        return [
-            Choice(index, completion, self.conversations.parser(chat, stage), thought_end)
-            for index, completion in completions
-        ]
-
-    def _check(self, job: Job) -> list[Generation]:
-        params, text = self._params(job), None
-        prompts: list[Any]
-        if isinstance(chat := job.source, Chat):
-            prompts = [self.conversations.prompt(chat, job.tokenization)]
-            params.structured_outputs = self.conversations.form(chat, params.structured_outputs)
-            if self.intake.guidance.marks and chat.thought_budget is not None:
-                params.thinking_token_budget = chat.thought_budget
-            text = self.conversations.text(chat)
-        else:
-            prompts = [{"prompt" if isinstance(p, str) else "prompt_token_ids": p} for p in chat]
-        _check_size(params, len(prompts) * params.n, min(limits.MAX_SAMPLES, self.capacity))
-        generations = self.intake.check(
-            [prompt | {"cache_salt": job.cache_salt} for prompt in prompts],
-            [params] * len(prompts),
-            [job.priority] * len(prompts),
-            Tokenization.from_kwargs(job.tokenization),
-            text,
-        )
-        if sum(map(_most_logprobs, generations)) > limits.MAX_LOGPROBS:
-            raise FerruleError(
-                f"logprobs could come to over {limits.MAX_LOGPROBS} entries: ask for fewer, or "
-                "lower max_tokens or n",
-                "logprobs",
-            )
-        return generations
-
-    def _params(self, job: Job) -> SamplingParams:
-        given = {name: value for name, value in job.sampling.items() if value is not None}
-        return SamplingParams(**asdict(self.intake.model_params) | given)
-
-
-def _check_size(params: SamplingParams, num_samples: int, most: int) -> None:
-    if num_samples > most:
-        raise FerruleError(
-            f"n samples of each prompt make {num_samples}, but {most} is the most", "n"
-        )
-    if len(msgspec.json.encode(params)) * num_samples > limits.MAX_PARAMS_BYTES:
-        sizes = {name: len(msgspec.json.encode(value)) for name, value in asdict(params).items()}
-        largest = max(sizes, key=sizes.__getitem__)
-        raise FerruleError(
-            f"{largest}, counted for each sample, is over {limits.MAX_PARAMS_BYTES} bytes: "
-            "shorten it, or ask for fewer samples",
-            largest,
-        )
-
-
-def _most_logprobs(generation: Generation) -> int:
-    first, length = generation.requests[0], len(generation.prompt.token_ids)
-    counts = first.params.prompt_logprobs, first.params.logprobs
-    tokens = length, (first.max_length - length) * first.params.n
-    return sum(
-        (count + 1) * n for count, n in zip(counts, tokens, strict=True) if count is not None
-    )

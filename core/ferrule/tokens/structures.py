@@ -41,9 +41,8 @@ def grammar_source(form: StructuredOutputsParams) -> str:
         spacing: dict[str, Any] = {"whitespace_pattern": form.whitespace_pattern or _WHITESPACE}
         if form.disable_any_whitespace:
             spacing = {"whitespace_flexible": False}
-        return json.dumps(
-            {"grammars": [{"json_schema": schema_of(form) | {"x-guidance": spacing}}]}
-        )
+        schema = schema_of(form) | {"x-guidance": spacing}
+        return json.dumps({"grammars": [{"json_schema": schema}]})
     if form.regex is not None:  # with \d and \w for ASCII alone, as in a schema's patterns
         kind, text = "lark", f"start: /{llguidance.regex_to_lark(form.regex, 'dw')}/"
     elif form.choice is not None:
