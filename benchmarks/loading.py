@@ -12,26 +12,13 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
 from safetensors.torch import save_file
 
 from ferrule.config import EngineConfig
 from ferrule.discovery import Plugins
-from ferrule.models import weights
 from ferrule.models.checkpoint import Checkpoint
+from ferrule.testing.models import random_checkpoint
 from ferrule.worker.worker import Worker
-
-
-def write_checkpoint(model, path):
-    tensors = {}
-    for operation, layer, kernel in model.operations():
-        for role, shape in kernel.spec.weight_shapes.items():
-            names = model.spec.sources[operation][role]
-            parts = torch.ones(shape, dtype=kernel.spec.dtype).tensor_split(len(names))
-            tensors |= {n.format(layer=layer): p.clone() for n, p in zip(names, parts, strict=True)}
-    if model.spec.tied:
-        del tensors["lm_head.weight"]
-    save_file(tensors, path)
 
 
 def gigabytes_a_second(action, path, is_cached):
@@ -49,8 +36,8 @@ def main(folder):
     config, platform = EngineConfig(model=folder), Plugins().start()
     path, buffer = Path(folder, "model.safetensors"), bytearray(2**26)
 
-    def model():
-        return Worker(config, Checkpoint(config), platform).model
+    def worker():
+        return Worker(config, Checkpoint(config), platform)
 
     def read():
         with path.open("rb", buffering=0) as file:
@@ -58,11 +45,11 @@ def main(folder):
                 pass
 
     def load():
-        files = weights.Files(Checkpoint(config), platform.pin_memory)
-        weights.load_weights(model(), files, platform.device)
+        fresh = worker()
+        fresh.model.load(config, fresh.checkpoint, fresh.chooser)
         platform.module.synchronize(platform.device)
 
-    write_checkpoint(model(), path)
+    save_file(random_checkpoint(worker().model), path)
     for where, is_cached in ("the page cache", True), ("the disk", False):
         loaded, plain = (gigabytes_a_second(each, path, is_cached) for each in (load, read))
         print(f"From {where}: loaded at {loaded:.1f} GB/s, and read at {plain:.1f}")

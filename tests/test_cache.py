@@ -37,8 +37,8 @@ def test_unwritten_slots_never_reach_the_sum(tiny, site, oracle, garbage):
 
     class Poisoned(AttentionBackend):
         def allocate(self, num_blocks):
-            super().allocate(num_blocks)
-            poisoned.extend([self.keys.fill_(garbage), self.values.fill_(garbage)])
+            poisoned.append(tuple(part.fill_(garbage) for part in super().allocate(num_blocks)))
+            return poisoned[-1]
 
     llm = start(tiny, platform=site.add_platform(CpuPlatform(kernels=[Poisoned])))
     oracle.check(llm.generate(random_prompts(5, 30), greedy()), greedy())

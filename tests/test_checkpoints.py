@@ -137,7 +137,7 @@ def test_a_missing_or_damaged_file_is_named_with_a_remedy(folder, name, damage, 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not one of llama.*qwen3"),
+        ({"model_type": "gpt2"}, "no tensor transformer.h.0"),
         ({"model_type": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),

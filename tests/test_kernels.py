@@ -11,8 +11,9 @@ from ferrule.backend import (
     Sampler,
 )
 from tests.support import Oracle, editing, greedy, random_prompts, start, tiny_checkpoint
-from tests.support.graphs import GraphPlatform, StaticAttention
+from tests.support.graphs import GraphPlatform
 from tests.support.plugins import CpuPlatform
+from tests.support.static import StaticAttention
 
 # The tiny model's products, by their inputs and outputs.
 QKV, OUT, GATE_UP, DOWN, HEAD = (

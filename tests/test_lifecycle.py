@@ -14,8 +14,9 @@ import pytest
 import torch
 
 from tests.support import greedy, internals, random_prompts, scripted, start
-from tests.support.graphs import GraphPlatform, StaticAttention
+from tests.support.graphs import GraphPlatform
 from tests.support.plugins import CpuPlatform
+from tests.support.static import StaticAttention
 
 
 @pytest.mark.parametrize(
@@ -112,8 +113,9 @@ def test_a_dropped_llm_leaves_nothing_behind(tiny, site, no_collector, eager):
 
     class Watched(StaticAttention):
         def allocate(self, num_blocks):
-            super().allocate(num_blocks)
-            caches.append(weakref.ref(self.keys))
+            cache = super().allocate(num_blocks)
+            caches.append(weakref.ref(cache[0]))
+            return cache
 
     def release_memory():
         alive_at_release.append(sum(cache() is not None for cache in caches))

@@ -8,23 +8,20 @@ from transformers import AutoTokenizer
 from tests.support import (
     SMOL,
     Oracle,
-    cache_bytes,
     greedy,
     internals,
     random_prompts,
     start,
-    tiny_checkpoint,
 )
+from tests.support.families import ROWS, row_checkpoint
+from tests.support.graphs import GraphPlatform
 
-TINY = {
-    "llama": ("llama", {"rms_norm_eps": 0.01}),
-    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
-    "mistral": ("mistral", {"sliding_window": 24}),
-    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
-    "qwen3": ("qwen3", {"head_dim": 32, "rms_norm_eps": 0.01}),
-    "qwen3-biased": ("qwen3", {"attention_bias": True, "num_key_value_heads": 1}),
-}
-REAL = [SMOL, pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.long)]
+REAL = [
+    SMOL,
+    "openai-community/gpt2",
+    pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.long),
+    pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.long),
+]
 STORY = (
     "The ferry left the harbour at six, an hour before the fog lifted. On deck a girl counted "
     "gulls while her grandfather read the tide tables aloud, as if they were poems. By noon they "
@@ -40,22 +37,26 @@ class Case(NamedTuple):
     prompts: list
 
 
-@pytest.fixture(scope="module", params=[*TINY, *REAL])
+every_model = pytest.mark.parametrize("case", [*ROWS, *REAL], indirect=True)
+
+
+@pytest.fixture(scope="module")
 def case(request, tmp_path_factory):
-    if request.param in TINY:
-        family, overrides = TINY[request.param]
-        model = tiny_checkpoint(tmp_path_factory.mktemp(family), family, **overrides)
+    if request.param in ROWS:
+        model = row_checkpoint(tmp_path_factory.mktemp("model"), request.param)
         return Case(model, Oracle(model), random_prompts(*LENGTHS))
     story = iter(AutoTokenizer.from_pretrained(request.param).encode(STORY))
     prompts = [[next(story) for _ in range(length)] for length in LENGTHS]
     return Case(request.param, Oracle(request.param), prompts)
 
 
+@every_model
 def test_alone(case):
     params = greedy(prompt_logprobs=3)
     case.oracle.check(start(case.model).generate(case.prompts[0], params), params)
 
 
+@every_model
 @pytest.mark.parametrize("budget", [None, 7], ids=["whole", "chunked"])
 def test_batched(case, budget):
     llm = start(case.model, max_num_batched_tokens=budget)
@@ -68,18 +69,36 @@ def test_batched(case, budget):
     case.oracle.check(llm.generate(case.prompts, params), params)
 
 
+@every_model
 def test_after_a_prefix_hit(case):
     llm, prompt = start(case.model), case.prompts[0]
     llm.generate(prompt, greedy(1))
     params = [greedy(8), greedy(8), greedy(8, prompt_logprobs=1)]
     outputs = llm.generate([prompt, prompt[:20] + case.prompts[2], prompt], params)
-    assert [output.num_cached_tokens for output in outputs[:2]] == [32, 16]
+    # Recurrent state was kept only where the first prompt's last block ends.
+    second = 0 if internals.limits(llm).groups[-1].recurrent else 16
+    assert [output.num_cached_tokens for output in outputs[:2]] == [32, second]
     case.oracle.check(outputs, params)
 
 
+@every_model
 def test_after_preemption(case):
-    llm = start(case.model, kv_cache_memory_bytes=cache_bytes(case.model, 64))
-    params = greedy(24, prompt_logprobs=1)
+    llm, params = start(case.model, max_num_batched_tokens=9), greedy(40, prompt_logprobs=1)
+    internals.leave_room(llm, requests=2, length=32)
     outputs = llm.generate(case.prompts[2:], params)
     assert internals.num_preemptions(llm) > 0
     case.oracle.check(outputs, params)
+
+
+@pytest.mark.parametrize("case", ROWS, indirect=True)
+def test_in_graphs(case, site):
+    platform, params = GraphPlatform(), greedy(6)
+    llm = start(
+        case.model,
+        platform=site.add_platform(platform),
+        max_num_batched_tokens=20,
+        max_model_len=64,
+        kv_cache_memory_bytes=2**22,
+    )
+    case.oracle.check(llm.generate([*case.prompts[:3], case.prompts[0]], params), params)
+    assert {shape.decode for shape in platform.graphs.replayed} == {False, True}

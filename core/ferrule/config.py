@@ -89,12 +89,17 @@ class EngineConfig(msgspec.Struct, kw_only=True):
     ] = "auto"
     dtype: Annotated[DType, described("Of the weights, activations and cache.")] = "auto"
 
+    model_impl: Annotated[
+        Literal["auto", "ferrule", "vllm", "transformers"],
+        described("Whose code runs the model. 'auto' takes transformers' if ferrule has none."),
+    ] = "auto"
+
     tokenizer: Annotated[str | None, described("Another folder or repository to take it from.")] = (
         None
     )
     tokenizer_revision: Annotated[str | None, described("The tokenizer's revision.")] = None
     skip_tokenizer_init: Annotated[bool, described("Take and give token ids only.")] = False
-    trust_remote_code: Annotated[bool, described("Run the checkpoint's tokenizer code.")] = False
+    trust_remote_code: Annotated[bool, described("Run the checkpoint's own code.")] = False
 
     platform: Annotated[str | None, described("The plugin to use, not the best one found.")] = None
     enforce_eager: Annotated[bool, described("Capture no graphs.")] = False
@@ -123,6 +128,9 @@ class EngineConfig(msgspec.Struct, kw_only=True):
         int, Meta(ge=-1), described("The most log-probabilities for a token; -1 for no limit.")
     ] = 20
     logprobs_mode: Annotated[LogprobsMode, described("What `logprobs` reports.")] = "raw_logprobs"
+    enable_return_routed_experts: Annotated[
+        bool, described("Return the experts that were chosen for each token.")
+    ] = False
     logits_processors: Annotated[
         list[Any] | None, described("Logits processor classes, or names such as 'module:Class'.")
     ] = None

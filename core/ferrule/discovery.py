@@ -18,6 +18,7 @@ from ferrule.processors import resolve_processors
 if TYPE_CHECKING:
     from ferrule.backend import Platform
     from ferrule.config import EngineConfig
+    from ferrule.models.families import Dense
     from ferrule.processors import AdapterLogitsProcessor
     from ferrule.replies import ToolFormat
 
@@ -116,6 +117,13 @@ class Plugins:
         """The plugins', then the user's."""
         found = [cls for each in self._manager.hook.ferrule_logits_processors() for cls in each]
         return found + resolve_processors(config.logits_processors or ())
+
+    def families(self) -> dict[str, type[Dense]]:
+        return {
+            name: cls
+            for each in self._manager.hook.ferrule_families()
+            for name, cls in each.items()
+        }
 
     def tool_formats(self) -> list[type[ToolFormat]]:
         return [cls for each in self._manager.hook.ferrule_tool_formats() for cls in each]

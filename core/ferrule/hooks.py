@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from ferrule.backend import Kernel, Platform
+    from ferrule.models.families import Dense
     from ferrule.processors import AdapterLogitsProcessor
     from ferrule.replies import ToolFormat
 
@@ -56,6 +57,11 @@ class Hooks:
     @_hookspec
     def ferrule_kernels(self, platform: Platform) -> Sequence[type[Kernel[Any]]]:
         """Kernels to try before the platform's own."""
+        raise NotImplementedError
+
+    @_hookspec
+    def ferrule_families(self) -> Mapping[str, type[Dense]]:
+        """Model families by `model_type`, which go before ferrule's own."""
         raise NotImplementedError
 
     @_hookspec

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ferrule.logprobs import TokenLogprobs
-from ferrule.protocol import FinishReason
+from ferrule.protocol import FinishReason, Ints
 
 
 @dataclass
@@ -17,6 +17,8 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     """The stop token or stop string, or what went wrong if `finish_reason` is "error"."""
+    routed_experts: Ints | None = None
+    """[tokens but the last, layers, top_k] once it has finished, if the engine returns them."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

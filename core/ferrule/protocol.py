@@ -1,6 +1,6 @@
 """What the frontend, the engine and the worker say to each other, as plain typed data."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 from msgspec import Struct
@@ -10,6 +10,46 @@ from ferrule.sampling_params import SamplingParams
 
 Ints = NDArray[np.int32]
 FinishReason = Literal["stop", "length", "abort", "error"]
+Position = TypeVar("Position", int, Ints)
+
+
+class Reach(NamedTuple):
+    """How far back a token sees: within a sliding window, within its chunk, or all the way."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+    def oldest(self, position: Position) -> Position:
+        if self.window:
+            return (position - self.window + 1) * (position >= self.window)
+        return position - position % self.chunk if self.chunk else position * 0
+
+
+class CacheGroup(Struct, frozen=True):
+    """Layers that remember the same stretch of a request, and so take blocks together.
+
+    They take an entry at a time: for `block_size` tokens, or for one recurrent state. A block has
+    room for only so many layers, so an entry has `depth` blocks in each of several lanes.
+    """
+
+    reach: Reach = Reach()
+    recurrent: bool = False
+    lanes: int = 1
+    depth: int = 1
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.depth
+
+    def most_blocks(self, length: int, block_size: int, step_tokens: int) -> int:
+        """That a request holds at one time, on its way to this length."""
+        if self.recurrent:
+            return 2 * self.width  # a step may read a checkpoint, and write a state of its own
+        span = self.reach.window or self.reach.chunk or length
+        # A stretch that begins within a block takes one more, and blocks go back one late.
+        return self.width * min(
+            -(-length // block_size), -(-(span + step_tokens) // block_size) + 2
+        )
 
 
 class Limits(Struct, frozen=True):
@@ -22,6 +62,7 @@ class Limits(Struct, frozen=True):
     block_size: int
     num_blocks: int
     """The blocks that requests may use are numbered from 0. Padding has its own, after them."""
+    groups: tuple[CacheGroup, ...] = (CacheGroup(),)
 
 
 class Grammar:
@@ -78,6 +119,17 @@ class Admission(Struct, frozen=True):
     request: Request
     token_ids: Ints
     """The prompt, and the output so far."""
+
+
+class Grant(NamedTuple):
+    """The blocks of a row's entries from `first` on.
+
+    A recurrent group has two: the state that the next step reads, and that which it writes.
+    """
+
+    row: int
+    group: int
+    first: int
     blocks: list[int]
 
 
@@ -90,8 +142,7 @@ class StepPlan(Struct, frozen=True):
     num_decodes: int
     """This many rows come first, and each continues from the token that it sampled last."""
     admitted: list[Admission]
-    new_blocks: list[tuple[int, int, int]]
-    """(row, index in its block table, block) for each request that outgrew its blocks."""
+    grants: list[Grant]
 
 
 class Logprobs(Struct, frozen=True):
@@ -115,6 +166,8 @@ class StepResult(Struct, frozen=True):
     """By request id: the first prompt position that the step scored, and the scores."""
     errors: dict[int, "Finish"] = {}
     """By request id: why it cannot go on."""
+    routes: dict[int, tuple[int, Ints]] = {}
+    """By request id: a position, and the [tokens, layers, top_k] experts chosen from there on."""
 
 
 class Finish(Struct, frozen=True):
@@ -137,6 +190,7 @@ class EngineOutput(Struct, frozen=True):
     finished: dict[int, Finish]
     launched_at: float
     """By `time.monotonic`, which all of a host's processes share."""
+    routes: dict[int, tuple[int, Ints]] = {}
 
 
 class Load(Struct, frozen=True):

@@ -87,10 +87,12 @@ def run_linear(spec, rows, platform):
 def run_attention(spec, shape, platform):
     attention = loaded(GpuAttention, spec, platform)
     attention.rope = meta(shape.context, spec.head_size, dtype=torch.float32)
-    attention.allocate(2**14)  # over 2 GiB, which some compilers address differently
+    attention.cache = attention.allocate(
+        2**14
+    )  # over 2 GiB, which some compilers address differently
     ints = meta(shape.tokens)
     plan = meta(attention.plan_size(shape))
-    step = Step(ints, ints, ints, ints, meta(shape.requests, 8), shape, None, plan, None)
+    step = Step(ints, ints, ints, ints, meta(shape.requests, 8), shape, None, plan, None, meta(1))
     width = (spec.heads + 2 * spec.kv_heads) * spec.head_size
     attention(meta(shape.tokens, width, dtype=BF16), step)
 

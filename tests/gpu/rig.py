@@ -129,7 +129,7 @@ class AttentionPair:
 
     def __init__(self, spec, on, num_tokens):
         self.spec, self.size = spec, GpuAttention.block_size
-        reference = reference_for(GpuAttention)
+        reference = reference_for(GpuAttention, AttentionBackend)
         self.kernel, self.reference = loaded_pair(AttentionBackend, spec, on, reference)
         self.free = np.random.default_rng(0).permutation(num_tokens // self.size).tolist()
         angles = (
@@ -137,9 +137,7 @@ class AttentionPair:
         )
         for layer in self.kernel, self.reference:
             layer.rope = torch.cat([angles.cos(), angles.sin()], dim=1)
-            layer.allocate(len(self.free))
-            layer.keys.fill_(torch.nan)
-            layer.values.fill_(torch.nan)
+            layer.cache = tuple(part.fill_(torch.nan) for part in layer.allocate(len(self.free)))
         self.blocks, self.lengths = {}, {}
 
     def share(self, request, source, num_blocks):
@@ -175,7 +173,7 @@ class AttentionPair:
         plan = np.full(self.kernel.plan_size(shape), 2**30, np.int32)
         self.kernel.plan(shape, host, plan)
         *layout, plan = (torch.tensor(a, device=DEVICE) for a in (*vars(host).values(), plan))
-        return Step(*layout, shape, host, plan, sampling=None)
+        return Step(*layout, shape, host, plan, sampling=None, real_tokens=None)
 
     def error(self, counts, **options):
         step, spec = self.step(counts, **options), self.spec

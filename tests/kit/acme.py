@@ -14,8 +14,9 @@ from ferrule.backend import (
     Norm,
     Sampler,
 )
-from tests.support.graphs import GraphPlatform, StaticAttention
+from tests.support.graphs import GraphPlatform
 from tests.support.plugins import CpuPlatform
+from tests.support.static import StaticAttention
 
 
 class AcmeAttention(AttentionBackend):
@@ -27,7 +28,7 @@ class AcmeAttention(AttentionBackend):
 
     def allocate(self, num_blocks):
         shape = (2, self.spec.kv_heads, num_blocks, self.block_size, self.spec.head_size)
-        self.cache = torch.zeros(shape, dtype=self.spec.dtype)
+        return (torch.zeros(shape, dtype=self.spec.dtype),)
 
     def rotate(self, q, k, positions):
         if self.platform.fault == "RoPE pairs neighbours":
@@ -38,7 +39,7 @@ class AcmeAttention(AttentionBackend):
         spare = -len(slots) % 4  # it works on tiles of four rows
         rows = F.pad(torch.stack([k, v]).transpose(1, 2), (0, 0, 0, spare))
         end = None if self.platform.fault == "a padding row writes" else len(slots)
-        self.cache.flatten(2, 3)[:, :, F.pad(slots, (0, spare))[:end]] = rows[:, :, :end]
+        self.cache[0].flatten(2, 3)[:, :, F.pad(slots, (0, spare))[:end]] = rows[:, :, :end]
 
     def attend(self, q, step):
         fault, outputs = self.platform.fault, []
@@ -46,7 +47,7 @@ class AcmeAttention(AttentionBackend):
         chunks = q.tensor_split(step.host.query_starts[1:-1].tolist())
         for queries, blocks, n in zip(chunks, step.block_table, step.host.lengths, strict=True):
             end = None if fault == "unwritten slots are read" else n
-            k, v = self.cache[:, :, blocks[: -(-n // self.block_size)]].flatten(2, 3)[:, :, :end]
+            k, v = self.cache[0][:, :, blocks[: -(-n // self.block_size)]].flatten(2, 3)[:, :, :end]
             age = torch.arange(n - len(queries), n)[:, None] - torch.arange(k.shape[1])
             mask = (age >= -(fault == "the mask is off by one")) & (age < window)
             out = F.scaled_dot_product_attention(

@@ -14,8 +14,8 @@ from ferrule.backend import Linear, Norm
 from ferrule.cli import app
 from tests.kit import acme
 from tests.support import editing, tiny_checkpoint
-from tests.support.graphs import StaticAttention
 from tests.support.plugins import CpuPlatform
+from tests.support.static import StaticAttention
 
 
 def statuses(report):

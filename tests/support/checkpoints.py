@@ -40,12 +40,15 @@ def tiny_checkpoint(folder, family="llama", **config_overrides):
     """Saves a seeded float32 model with a tokenizer and a chat template, and returns the folder.
 
     transformers' own initialisation would hide mistakes: its norm weights are one, its biases zero
-    and its attention almost uniform. Here every tensor moves the logits.
+    and its attention almost uniform. Here every tensor moves the logits. An override of `...`
+    leaves the field out.
     """
-    config = AutoConfig.for_model(family, **SIZES | config_overrides)
+    settings = {name: value for name, value in (SIZES | config_overrides).items() if value != ...}
+    config = AutoConfig.for_model(family, **settings)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
+    corrections = [each for each in model.named_buffers() if "correction" in each[0]]
+    for name, parameter in [*model.named_parameters(), *corrections]:
         mean, deviation = _distribution(name, parameter.shape[-1])
         parameter.data.normal_(mean, deviation, generator=generator)
     model.save_pretrained(folder)
@@ -56,7 +59,11 @@ def tiny_checkpoint(folder, family="llama", **config_overrides):
 def _distribution(name, width):
     if "norm" in name:
         return 1, 0.3
-    if name.endswith("bias"):
+    if name.endswith("correction_bias"):
+        return 0, 0.1
+    if name.endswith("A_log"):  # from a long memory to a short one
+        return -2, 1.5
+    if name.endswith(("bias", ".D", "sinks")):
         return 0, 0.3
     gain = 2 if "embed" in name or "lm_head" in name else 1.3
     return 0, gain / width**0.5

@@ -6,47 +6,15 @@ Python of the core's, so a value that was read on the host, or a tensor that mov
 
 import contextlib
 
-import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ferrule.backend import AttentionBackend, Graph, GraphBackend
+from ferrule.backend import Graph, GraphBackend
+from tests.support import static
 from tests.support.plugins import CpuPlatform
 
 _SYNCHRONISING = {"item", "is_nonzero", "nonzero", "_local_scalar_dense"}
-
-
-class StaticAttention(AttentionBackend):
-    """Reads only the step's device tensors, and its cache starts as NaN."""
-
-    handles = frozenset({"qk_norm", "window"})
-    capturable = True
-
-    def allocate(self, num_blocks):
-        super().allocate(num_blocks)
-        self.keys.fill_(torch.nan)
-        self.values.fill_(torch.nan)
-
-    def plan_size(self, shape):
-        return shape.tokens
-
-    def plan(self, shape, host, out):
-        """The request that each token belongs to."""
-        out[:] = np.arange(shape.requests).repeat(np.diff(host.query_starts))
-
-    def attend(self, q, step):
-        spec, blocks = self.spec, step.block_table[step.plan]
-        places = torch.arange(blocks.shape[1] * self.block_size)
-        age = step.positions[:, None] - places
-        visible = (age >= 0) & (age < (spec.window or len(places)))
-        k, v = (
-            cache[blocks].flatten(1, 2).where(visible[..., None, None], 0)
-            for cache in (self.keys, self.values)
-        )
-        scores = torch.einsum("thgd,tchd->thgc", q.unflatten(1, (spec.kv_heads, -1)), k)
-        weights = (scores * spec.scale).where(visible[:, None, None], -torch.inf).softmax(-1)
-        return torch.einsum("thgc,tchd->thgd", weights, v).flatten(1, 2)
 
 
 class _Tape(TorchDispatchMode):
@@ -101,7 +69,7 @@ class TapedGraphs(GraphBackend):
 
 
 class GraphPlatform(CpuPlatform):
-    kernels = (StaticAttention,)
+    kernels = static.KERNELS
 
     def __init__(self, graphs=None, **attributes):
         super().__init__("taped", **attributes)

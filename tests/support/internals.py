@@ -15,6 +15,14 @@ def holds_nothing(llm):
     return not scheduler.sequences and scheduler.pool.num_free == scheduler.limits.num_blocks
 
 
+def leave_room(llm, requests, length):
+    """Takes blocks out of the pool, until so many requests cannot all pass this length."""
+    pool, sizes = _engine(llm).scheduler.pool, limits(llm)
+    entries = -(-length // sizes.block_size)
+    each = sum(group.width * (1 if group.recurrent else entries) for group in sizes.groups)
+    pool.allocate(pool.num_free - requests * each)
+
+
 def intake(llm):
     return llm._pipeline.intake
 

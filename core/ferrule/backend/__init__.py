@@ -4,13 +4,17 @@ Each kernel interface is also its own reference in plain torch, and that is its 
 """
 
 from ferrule.backend.attention import AttentionBackend, AttentionSpec
+from ferrule.backend.cached import Cached, Paged
 from ferrule.backend.communicator import Communicator
 from ferrule.backend.embedding import Embedding, EmbeddingSpec
 from ferrule.backend.graphs import Graph, GraphBackend
 from ferrule.backend.kernel import Kernel, Spec, Weights
+from ferrule.backend.latent import LatentAttention, LatentSpec
 from ferrule.backend.linear import Linear, LinearSpec
+from ferrule.backend.moe import Clamp, Experts, ExpertsSpec, Groups, Router, RouterSpec, Routing
 from ferrule.backend.norm import Norm, NormSpec
 from ferrule.backend.platform import Platform
+from ferrule.backend.recurrent import Recurrent, RecurrentSpec
 from ferrule.backend.sampler import Sampled, Sampler, SamplerSpec, TopLogprobs
 from ferrule.backend.step import Adjustments, Filters, Ints, Layout, Sampling, Shape, Step
 
@@ -18,20 +22,33 @@ __all__ = [
     "Adjustments",
     "AttentionBackend",
     "AttentionSpec",
+    "Cached",
+    "Clamp",
     "Communicator",
     "Embedding",
     "EmbeddingSpec",
+    "Experts",
+    "ExpertsSpec",
     "Filters",
     "Graph",
     "GraphBackend",
+    "Groups",
     "Ints",
     "Kernel",
+    "LatentAttention",
+    "LatentSpec",
     "Layout",
     "Linear",
     "LinearSpec",
     "Norm",
     "NormSpec",
+    "Paged",
     "Platform",
+    "Recurrent",
+    "RecurrentSpec",
+    "Router",
+    "RouterSpec",
+    "Routing",
     "Sampled",
     "Sampler",
     "SamplerSpec",

@@ -1,18 +1,16 @@
 """Causal attention over a paged KV cache."""
 
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ferrule.backend.kernel import Kernel, Spec
+from ferrule.backend.cached import Paged
+from ferrule.backend.kernel import Spec
 from ferrule.backend.norm import NormSpec
-from ferrule.backend.step import Ints, Layout, Shape, Step
+from ferrule.backend.step import Step
+from ferrule.protocol import Reach
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,46 +21,35 @@ class AttentionSpec(Spec):
     scale: float
     qk_norm: NormSpec | None = None
     """Over each head of the queries and keys, before RoPE."""
+    late_norm: bool = False
+    """The norm comes after RoPE instead."""
     window: int | None = None
     """A token sees this many: itself and those just before it."""
+    chunk: int | None = None
+    """Or it sees back to the last position that is a multiple of this."""
+    soft_cap: float | None = None
+    """A scaled score s becomes cap * tanh(s / cap)."""
+    sinks: bool = False
+    """Each head's softmax has one more score, a weight, which stands for no value."""
 
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        return dict.fromkeys(("q_norm", "k_norm") if self.qk_norm else (), (self.head_size,))
+        norms = dict.fromkeys(("q_norm", "k_norm") if self.qk_norm else (), (self.head_size,))
+        return {**norms, "sinks": (self.heads,)} if self.sinks else {**norms}
 
 
-class AttentionBackend(Kernel[AttentionSpec]):
-    """One layer's attention, and its part of the cache.
+class AttentionBackend(Paged[AttentionSpec]):
+    """One layer's attention. The blocks that none of a request's new tokens see are not its own."""
 
-    Layers that share a block table are served by one class, which owns the cache's layout.
-    """
-
-    block_size: ClassVar[int] = 16
-    capturable = False
-
-    rope: Tensor
-    """float32 [positions, head_size]: cosines, then sines. All layers share it."""
     q_norm: Tensor
     k_norm: Tensor
+    sinks: Tensor
 
-    @property
-    def block_bytes(self) -> int:
-        """What one block takes in this layer."""
-        spec = self.spec
-        return 2 * self.block_size * spec.kv_heads * spec.head_size * spec.dtype.itemsize
-
-    def allocate(self, num_blocks: int) -> None:
-        """Makes the cache. A slot holds garbage, perhaps NaN, until a token is written to it."""
+    def allocate(self, num_blocks: int) -> tuple[Tensor, ...]:
+        """Keys, and values."""
         spec = self.spec
         shape = (2, num_blocks, self.block_size, spec.kv_heads, spec.head_size)
-        self.keys, self.values = torch.empty(shape, dtype=spec.dtype, device=self.platform.device)
-
-    def plan_size(self, shape: Shape) -> int:
-        """How many integers `plan` writes for a step of this shape."""
-        return 0
-
-    def plan(self, shape: Shape, host: Layout[Ints], out: Ints) -> None:
-        """Works out what all layers need, once a step. It reaches the device as `step.plan`."""
+        return torch.empty(shape, dtype=spec.dtype, device=self.platform.device).unbind()
 
     def __call__(self, qkv: Tensor, step: Step) -> Tensor:
         """[tokens, (heads + 2 * kv_heads) * head_size] to [tokens, heads * head_size].
@@ -72,9 +59,10 @@ class AttentionBackend(Kernel[AttentionSpec]):
         spec = self.spec
         heads = qkv.unflatten(1, (-1, spec.head_size))
         q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        if spec.qk_norm:
-            q, k = self.norm(q, self.q_norm, spec.qk_norm), self.norm(k, self.k_norm, spec.qk_norm)
-        q, k = self.rotate(q, k, step.positions)
+        if spec.late_norm:
+            q, k = self._normed(*self.rotate(q, k, step.positions))
+        else:
+            q, k = self.rotate(*self._normed(q, k), step.positions)
         self.write(k, v, step.slots)
         return self.attend(q, step).flatten(1)
 
@@ -83,49 +71,37 @@ class AttentionBackend(Kernel[AttentionSpec]):
 
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """RoPE on [tokens, heads, head_size]. Element i is paired with i + head_size / 2."""
-        cos, sin = self.rope.index_select(0, positions)[:, None].chunk(2, dim=-1)
-        a, b = torch.cat([q, k], dim=1).chunk(2, dim=-1)
-        turned = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(q.dtype)
+        turned = self._turn(torch.cat([q, k], dim=1), positions)
         return turned[:, : self.spec.heads], turned[:, self.spec.heads :]
 
     def write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
-        self.keys.flatten(0, 1)[slots] = k
-        self.values.flatten(0, 1)[slots] = v
+        for cache, new in zip(self.cache, (k, v), strict=True):
+            cache.flatten(0, 1)[slots] = new
 
     def attend(self, q: Tensor, step: Step) -> Tensor:
         """Each request's queries against its cached tokens, which include the new ones."""
-        if (key := ("batches", self.spec.window)) not in step.memo:
-            step.memo[key] = [self._batch(step.host, requests) for requests in _alike(step.host)]
         out = torch.empty_like(q)
-        for tokens, slots, visible in step.memo[key]:
-            k, v = (_gather(cache.flatten(0, 1), slots) for cache in (self.keys, self.values))
-            out[tokens] = F.scaled_dot_product_attention(
-                _gather(q, tokens), k, v, visible, scale=self.spec.scale, enable_gqa=True
-            ).transpose(1, 2)
+        for tokens, slots, visible in self._batches(step, Reach(self.spec.window, self.spec.chunk)):
+            k, v = (self._gather(cache.flatten(0, 1), slots) for cache in self.cache)
+            out[tokens] = self._mix(self._gather(q, tokens), k, v, visible).transpose(1, 2)
         return out
 
-    def _batch(self, host: Layout[Ints], requests: list[int]) -> list[Tensor]:
-        """For each request: its tokens, its keys' slots, and which keys each token sees."""
-        first = requests[0]
-        count = host.query_starts[first + 1] - host.query_starts[first]
-        tokens = host.query_starts[requests, None] + np.arange(count)
-        keys, positions = np.arange(host.lengths[requests].max()), host.positions[tokens][..., None]
-        visible = (keys <= positions) & (keys > positions - (self.spec.window or len(keys)))
-        # A shorter request repeats its last key, since a mask would not cancel NaN beyond it.
-        index, offset = np.divmod(np.minimum(keys, positions[:, -1]), self.block_size)
-        blocks = host.block_table[np.array(requests)[:, None], index]
-        arrays = tokens, blocks * self.block_size + offset, visible[:, None]
-        return [torch.from_numpy(array).to(self.platform.device) for array in arrays]
+    def _normed(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        if (spec := self.spec.qk_norm) is None:
+            return q, k
+        return self.norm(q, self.q_norm, spec), self.norm(k, self.k_norm, spec)
 
-
-def _gather(x: Tensor, rows: Tensor) -> Tensor:
-    """[requests, n] rows of [*, heads, size], as [requests, heads, n, size]."""
-    return x.index_select(0, rows.flatten()).view(*rows.shape, *x.shape[1:]).transpose(1, 2)
-
-
-def _alike(host: Layout[Ints]) -> Iterable[list[int]]:
-    """Requests that can be one batch: as many new tokens, and lengths within a factor of two."""
-    groups, counts = defaultdict(list), np.diff(host.query_starts).tolist()
-    for request, length in enumerate(host.lengths.tolist()):
-        groups[counts[request], length.bit_length()].append(request)
-    return groups.values()
+    def _mix(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+        spec = self.spec
+        if not (spec.soft_cap or spec.sinks):
+            return F.scaled_dot_product_attention(
+                q, k, v, visible, scale=spec.scale, enable_gqa=True
+            )
+        k, v = (x.repeat_interleave(spec.heads // spec.kv_heads, dim=1).float() for x in (k, v))
+        scores = q.float() @ k.mT * spec.scale
+        if spec.soft_cap:
+            scores = (scores / spec.soft_cap).tanh_().mul_(spec.soft_cap)
+        total = scores.masked_fill_(~visible, -torch.inf).logsumexp(dim=-1, keepdim=True)
+        if spec.sinks:
+            total = torch.logaddexp(total, self.sinks.float()[:, None, None])
+        return (scores.sub_(total).exp_() @ v).to(q.dtype)

@@ -12,6 +12,7 @@ from ferrule.backend.kernel import Kernel, Spec
 class EmbeddingSpec(Spec):
     vocab_size: int
     width: int
+    scale: float = 1.0
 
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -25,4 +26,5 @@ class Embedding(Kernel[EmbeddingSpec]):
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         """int32 [tokens] to [tokens, width]."""
-        return F.embedding(token_ids, self.weight)
+        x = F.embedding(token_ids, self.weight)
+        return x if self.spec.scale == 1 else x.mul_(self.spec.scale)

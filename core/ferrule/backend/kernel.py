@@ -21,6 +21,9 @@ class Spec:
 
     dtype: torch.dtype
 
+    float32_weights: ClassVar[Set[str]] = frozenset()
+    """These are given in float32, and the other weights in `dtype`."""
+
     @property
     def features(self) -> set[str]:
         """The names of the features that are on."""
@@ -34,6 +37,9 @@ class Spec:
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors of a checkpoint that `Kernel.load` is given."""
         return {}
+
+    def weight_dtype(self, name: str) -> torch.dtype:
+        return torch.float32 if name in self.float32_weights else self.dtype
 
 
 S = TypeVar("S", bound=Spec)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,10 +15,12 @@ class NormSpec(Spec):
 
     width: int
     eps: float
+    spans: tuple[int, ...] = ()
+    """The widths of stretches that begin a row. Each is normed alone, and the rest is kept."""
 
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"weight": (self.width,)}
+        return {"weight": (sum(self.spans) or self.width,)}
 
 
 class Norm(Kernel[NormSpec]):
@@ -25,4 +28,9 @@ class Norm(Kernel[NormSpec]):
 
     def __call__(self, x: Tensor) -> Tensor:
         """[rows, width] to the same."""
-        return F.rms_norm(x, [self.spec.width], self.weight, self.spec.eps)
+        spec = self.spec
+        if not spec.spans:
+            return F.rms_norm(x, [spec.width], self.weight, spec.eps)
+        *stretches, rest = x.split([*spec.spans, spec.width - len(self.weight)], dim=1)
+        pairs = zip(stretches, self.weight.split(list(spec.spans)), strict=True)
+        return torch.cat([*(F.rms_norm(u, w.shape, w, spec.eps) for u, w in pairs), rest], dim=1)

@@ -89,11 +89,15 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Step(Layout[Tensor]):
+    """Layers that keep different caches get steps that differ in slots, block table and plan."""
+
     shape: Shape
     host: Layout[Ints]
     """The same layout on the host. It is overwritten for the next step."""
     plan: Tensor
-    """What `AttentionBackend.plan` wrote."""
+    """What `Cached.plan` wrote."""
     sampling: Sampling
+    real_tokens: Tensor
+    """[1] How many come before the padding."""
     memo: dict[Hashable, Any] = field(default_factory=dict)
     """Empty at the start of each step, for layers to share work in. It is no use in a graph."""

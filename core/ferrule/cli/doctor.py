@@ -102,7 +102,7 @@ def _model(config: EngineConfig, platform: "Platform") -> Facts:
     from ferrule.models.checkpoint import Checkpoint
     from ferrule.worker.worker import Worker
 
-    worker = Worker(config, Checkpoint(config), platform)
+    worker = Worker(config, Checkpoint(config), platform, Plugins().families())
     kernels = [
         {
             "operation": operation,
@@ -114,7 +114,7 @@ def _model(config: EngineConfig, platform: "Platform") -> Facts:
     obstacle = _graph_obstacle(worker)
     return {
         "name": config.model,
-        "dtype": str(worker.model.spec.head.dtype).removeprefix("torch."),
+        "dtype": str(worker.model.sizes.dtype).removeprefix("torch."),
         "kernels": kernels,
         "graphs": obstacle is None,
         "graph_obstacle": obstacle,

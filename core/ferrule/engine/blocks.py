@@ -1,92 +1,73 @@
-"""The pool of KV blocks, which is also the prefix cache."""
+"""The pool of cache blocks, which is also the prefix cache."""
 
-import hashlib
 from collections import OrderedDict
-from collections.abc import Iterable
+from dataclasses import dataclass
 
-from ferrule.protocol import Ints, Request
+Key = tuple[int, bytes]
+"""A cache group, and a digest of all that shaped an entry of it."""
 
 
-class BlockKeys:
-    """The keys of one sequence's full blocks. Each covers all that shaped the block's contents."""
+@dataclass(eq=False, slots=True)
+class Entry:
+    """Blocks that are taken, shared and evicted together."""
 
-    def __init__(self, request: Request, block_size: int) -> None:
-        salt = request.cache_salt
-        tagged = b"" if salt is None else b"salt:" + salt.encode(errors="surrogatepass")
-        self._root = hashlib.sha256(tagged).digest()
-        self._block_size = block_size
-        self._keys: list[bytes] = []
-
-    def of(self, token_ids: Ints, first: int, end: int) -> list[bytes]:
-        """For the blocks from `first` up to `end`."""
-        keys, size = self._keys, self._block_size
-        for index in range(len(keys), end):
-            tokens = token_ids[index * size : (index + 1) * size].tobytes()
-            keys.append(hashlib.sha256((keys[-1] if keys else self._root) + tokens).digest())
-        return keys[first:end]
+    blocks: list[int]
+    users: int = 1
+    key: Key | None = None
 
 
 class BlockPool:
     """A block is in use, idle (cached, and free to evict), or blank."""
 
     def __init__(self, num_blocks: int) -> None:
-        self._users = [0] * num_blocks
+        self.num_free = num_blocks
+        """Blank or idle."""
+        self.cached: dict[Key, Entry] = {}
+        self.promised: set[Key] = set()
+        """The checkpoints of recurrent state that running requests are about to publish."""
         # A stack, so that memory that has been touched is reused before any that has not.
         self._blank = list(reversed(range(num_blocks)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._idle: OrderedDict[Entry, None] = OrderedDict()  # least recently used first
 
-    @property
-    def num_free(self) -> int:
-        return len(self._blank) + len(self._idle)
+    def allocate(self, width: int) -> Entry:
+        while len(self._blank) < width:
+            self._evict(next(iter(self._idle)))
+        self.num_free -= width
+        return Entry([self._blank.pop() for _ in range(width)])
 
-    def match(self, keys: Iterable[bytes]) -> list[int]:
-        """The cached blocks for as many of the leading keys as there are any."""
-        blocks = []
-        for key in keys:
-            if key not in self._block_of:
-                break
-            blocks.append(self._block_of[key])
-        return blocks
+    def share(self, entry: Entry) -> Entry:
+        if entry.users == 0:
+            del self._idle[entry]
+            self.num_free -= len(entry.blocks)
+        entry.users += 1
+        return entry
 
-    def num_idle(self, blocks: Iterable[int]) -> int:
-        """How many free blocks sharing these would use up."""
-        return sum(block in self._idle for block in blocks)
+    def publish(self, entry: Entry, key: Key) -> None:
+        """Offers an entry to later requests. The step that completes it must be planned."""
+        if key not in self.cached:
+            self.cached[key], entry.key = entry, key
 
-    def share(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            self._idle.pop(block, None)
-            self._users[block] += 1
-
-    def allocate(self) -> int:
-        if self._blank:
-            block = self._blank.pop()
-        else:
-            block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
-        self._users[block] = 1
-        return block
-
-    def publish(self, block: int, key: bytes) -> None:
-        """Offers a full block to later requests. The step that fills it must be planned."""
-        if key not in self._block_of:
-            self._block_of[key], self._key_of[block] = block, key
-
-    def release(self, blocks: list[int]) -> None:
+    def release(self, entries: list[Entry]) -> None:
         """The end of a sequence is evicted before its beginning, which more requests share."""
-        for block in reversed(blocks):
-            assert self._users[block] > 0, f"block {block} was released twice"
-            self._users[block] -= 1
-            if self._users[block] == 0:
-                if block in self._key_of:
-                    self._idle[block] = None
+        for entry in reversed(entries):
+            assert entry.users > 0, f"blocks {entry.blocks} were released twice"
+            entry.users -= 1
+            if entry.users == 0:
+                self.num_free += len(entry.blocks)
+                if entry.key:
+                    self._idle[entry] = None
                 else:
-                    self._blank.append(block)
+                    self._blank += entry.blocks
 
     def forget(self) -> None:
         """Empties the prefix cache."""
-        self._blank += self._idle
-        self._idle.clear()
-        self._block_of.clear()
-        self._key_of.clear()
+        for entry in list(self._idle):
+            self._evict(entry)
+        for entry in self.cached.values():
+            entry.key = None
+        self.cached.clear()
+
+    def _evict(self, entry: Entry) -> None:
+        assert entry.key
+        del self._idle[entry], self.cached[entry.key]
+        self._blank += entry.blocks

@@ -10,7 +10,16 @@ from numpy.typing import NDArray
 from ferrule.config import EngineConfig
 from ferrule.engine.scheduler import Scheduler
 from ferrule.phases import phase
-from ferrule.protocol import EngineOutput, Finish, Ints, Limits, Request, StepPlan, StepResult
+from ferrule.protocol import (
+    CacheGroup,
+    EngineOutput,
+    Finish,
+    Ints,
+    Limits,
+    Request,
+    StepPlan,
+    StepResult,
+)
 
 
 class Future(Protocol):
@@ -40,7 +49,10 @@ class Engine:
     def __init__(self, config: EngineConfig, executor: Executor) -> None:
         self._executor = executor
         limits = executor.limits
-        self.scheduler = Scheduler(limits, config.scheduling_policy, config.enable_prefix_caching)
+        # The experts of cached tokens are kept by the slots of layers that hold every token.
+        unrecorded = config.enable_return_routed_experts and limits.groups[0] != CacheGroup()
+        caching = config.enable_prefix_caching and not unrecorded
+        self.scheduler = Scheduler(limits, config.scheduling_policy, caching)
         self._depth = 2 if config.async_scheduling else 1
         self._flights: deque[_Flight] = deque()
         # Any token that has ever been a stop token, so that a step looks closely at few requests.
@@ -111,6 +123,7 @@ class Engine:
             flight.num_cached_tokens,
             finished,
             flight.launched_at,
+            result.routes,
         )
 
 

@@ -5,9 +5,10 @@ import heapq
 import numpy as np
 
 from ferrule.config import Policy
-from ferrule.engine.blocks import BlockKeys, BlockPool
+from ferrule.engine.blocks import BlockPool
+from ferrule.engine.lease import Lease
 from ferrule.engine.sequences import Running, Sequence
-from ferrule.protocol import Admission, Ints, Limits, Load, Request, StepPlan
+from ferrule.protocol import Admission, Grant, Ints, Limits, Load, Request, StepPlan
 
 # A request is admitted only if every running one can then grow by this many tokens. Otherwise a
 # full cache would resume requests only to evict them again.
@@ -23,6 +24,7 @@ class Scheduler:
         self.num_preemptions = 0
         self._waiting: list[tuple[tuple[int, int], int]] = []  # a heap of (rank, request id)
         self._arrivals = 0
+        self._width = sum(group.width for group in limits.groups if not group.recurrent)
 
     @property
     def load(self) -> Load:
@@ -32,8 +34,8 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self._arrivals += 1
         rank = (request.priority if self._policy == "priority" else 0, self._arrivals)
-        keys = BlockKeys(request, self.limits.block_size)
-        self.sequences[request.id] = Sequence(request, rank, keys, request.prompt)
+        lease = Lease(self.pool, self.limits, request.cache_salt, self._prefix_caching)
+        self.sequences[request.id] = Sequence(request, rank, lease, request.prompt)
         heapq.heappush(self._waiting, (rank, request.id))
 
     def remove(self, request_id: int) -> None:
@@ -44,29 +46,39 @@ class Scheduler:
 
     def plan(self, *, may_preempt: bool) -> StepPlan | None:
         """The next step, which must then run. None if nothing can, or not without preempting."""
-        running, budget = self.running, self.limits.max_num_batched_tokens
-        decodes = self._decoding()
-        while len(outgrown := self._outgrown(decodes)) > self.pool.num_free:
+        running, limit = self.running, self.limits.max_num_batched_tokens
+        while True:
+            decodes = self._decoding()
+            budget = limit - len(decodes) * (self._policy != "prefill_first")
+            chunks = self._unfinished(budget)
+            # Only at the edge of a block does a decoding row need more than array work.
+            edges = decodes[running.computed[decodes] % self.limits.block_size == 0].tolist()
+            counts = dict.fromkeys(edges, 1) | chunks
+            if self._missing(counts) <= self.pool.num_free:
+                break
             if not may_preempt:
                 return None
             self._preempt()
-            decodes = self._decoding()
-        new_blocks = [self._grow(row) for row in outgrown.tolist()]
 
-        if self._policy != "prefill_first":
-            budget -= len(decodes)
-        chunks, admitted = self._prefill(budget)
-        decodes = decodes[: self.limits.max_num_batched_tokens - sum(chunks.values())]
+        grants = [grant for row, count in counts.items() for grant in self._grow(row, count)]
+        for row in counts:
+            grants += self._lease(row).checkpoint(row, self._publish(row))
+        for row, count in chunks.items():
+            self._advance(row, count)
+        admitted = self._admit(budget - sum(chunks.values()), chunks, grants)
+        decodes = decodes[: limit - sum(chunks.values())]
         running.computed[decodes] += 1
-        self._publish(decodes)
+        # Last, so that no block that this step reads is given to another row within it.
+        for row in counts | chunks:
+            if running.computed[row] == running.room[row]:  # or the budget has left it out
+                self._lease(row).trim(int(running.computed[row]))
 
         rows = np.concatenate([decodes, np.fromiter(chunks, np.int32)])
         if not len(rows):
             return None
-        counts = np.ones(len(rows), np.int32)
-        counts[len(decodes) :] = list(chunks.values())
-        starts = running.computed[rows] - counts
-        return StepPlan(rows, starts, counts, len(decodes), admitted, new_blocks)
+        sizes = np.ones(len(rows), np.int32)
+        sizes[len(decodes) :] = list(chunks.values())
+        return StepPlan(rows, running.computed[rows] - sizes, sizes, len(decodes), admitted, grants)
 
     def _decoding(self) -> Ints:
         """The rows that are past their prompts, and will want another token."""
@@ -74,76 +86,73 @@ class Scheduler:
         computed = running.computed[rows]
         return rows[(computed >= running.prefill[rows]) & (computed + 1 < running.max_length[rows])]
 
-    def _outgrown(self, rows: Ints) -> Ints:
-        running = self.running
-        return rows[running.computed[rows] == running.num_blocks[rows] * self.limits.block_size]
+    def _unfinished(self, budget: int) -> dict[int, int]:
+        """Spends the budget on the prompts that have begun. Returns tokens by row."""
+        running, rows, chunks = self.running, self.running.rows, {}
+        for row in rows[running.computed[rows] < running.prefill[rows]].tolist():
+            if budget > 0:
+                chunks[row] = self._chunk(row, budget)
+                budget -= chunks[row]
+        return chunks
 
-    def _grow(self, row: int) -> tuple[int, int, int]:
-        blocks = self.running.sequences[row].blocks
-        blocks.append(self.pool.allocate())
-        self.running.num_blocks[row] += 1
-        return row, len(blocks) - 1, blocks[-1]
+    def _chunk(self, row: int, budget: int) -> int:
+        start, last = int(self.running.computed[row]), int(self.running.prefill[row])
+        return self._lease(row).stop(start, min(start + budget, last), last) - start
 
-    def _prefill(self, budget: int) -> tuple[dict[int, int], list[Admission]]:
-        """Spends the budget on unfinished prompts, then on new ones. Returns tokens by row."""
-        running, chunks, admitted = self.running, {}, []
-        rows = running.rows
-        unfinished = rows[running.computed[rows] < running.prefill[rows]].tolist()
-        while budget > 0:
-            if unfinished:
-                row = unfinished.pop(0)
-            elif admission := self._admit():
-                admitted.append(admission)
-                row = admission.row
-            else:
+    def _admit(self, budget: int, chunks: dict[int, int], grants: list[Grant]) -> list[Admission]:
+        """Spends the budget on waiting requests, and adds to the chunks and the grants."""
+        running, admitted = self.running, []
+        while budget > 0 and not running.full and (sequence := self._first_waiting()):
+            request, token_ids, row = sequence.request, sequence.token_ids, running.next_row
+            # The last token is always computed, since its logits are needed.
+            reusable = token_ids[: 0 if request.scores_prompt(len(token_ids)) else -1]
+            end = min(len(token_ids) + LOOKAHEAD, request.max_length)
+            begun = sequence.lease.begin(row, reusable, end, self.pool.num_free - self._growth())
+            if begun is None:
                 break
-            chunks[row] = min(budget, int(running.prefill[row] - running.computed[row]))
+            heapq.heappop(self._waiting)
+            num_cached, shared = begun
+            running.add(sequence, num_cached)
+            admitted.append(Admission(row, request, token_ids))
+            chunks[row] = self._chunk(row, budget)
             budget -= chunks[row]
-            running.computed[row] += chunks[row]
-            self._publish(np.array([row], np.int32))  # the next request may share these already
-        return chunks, admitted
+            grants += shared + self._grow(row, chunks[row])
+            self._advance(row, chunks[row])
+        return admitted
 
-    def _admit(self) -> Admission | None:
-        """Gives the first waiting request a row, and blocks for all the tokens that it has."""
+    def _first_waiting(self) -> Sequence | None:
         while self._waiting and self._waiting[0][1] not in self.sequences:
             heapq.heappop(self._waiting)  # aborted
-        if not self._waiting or self.running.full:
-            return None
-        sequence, size = self.sequences[self._waiting[0][1]], self.limits.block_size
-        request, length = sequence.request, len(sequence.token_ids)
-        cached = []
-        if self._prefix_caching and not request.scores_prompt(length):
-            # The last token is always computed, since its logits are needed.
-            cached = self.pool.match(sequence.keys.of(sequence.token_ids, 0, (length - 1) // size))
-        wanted = -(-min(length + LOOKAHEAD, request.max_length) // size) - len(cached)
-        if wanted + self.pool.num_idle(cached) + self._growth() > self.pool.num_free:
-            return None
-        heapq.heappop(self._waiting)
-        self.pool.share(cached)
-        fresh = [self.pool.allocate() for _ in range(len(cached), -(-length // size))]
-        sequence.blocks = cached + fresh
-        row = self.running.add(sequence, len(cached), size)
-        return Admission(row, request, sequence.token_ids, list(sequence.blocks))
+        return self.sequences[self._waiting[0][1]] if self._waiting else None
 
     def _growth(self) -> int:
         """The blocks that the running requests will need within the lookahead."""
-        running, rows = self.running, self.running.rows
+        running, rows, size = self.running, self.running.rows, self.limits.block_size
         lengths = np.minimum(running.known[rows] + LOOKAHEAD, running.max_length[rows])
-        return int((-(-lengths // self.limits.block_size) - running.num_blocks[rows]).sum())
+        return int((-(-lengths // size) + running.room[rows] // -size).sum()) * self._width
 
-    def _publish(self, rows: Ints) -> None:
-        """Enters these rows' newly filled blocks in the prefix cache."""
-        if not self._prefix_caching:
-            return
+    def _lease(self, row: int) -> Lease:
+        return self.running.sequences[row].lease
+
+    def _missing(self, counts: dict[int, int]) -> int:
+        computed = self.running.computed
+        return sum(self._lease(row).missing(int(computed[row]) + n) for row, n in counts.items())
+
+    def _grow(self, row: int, count: int) -> list[Grant]:
+        self.running.room[row] = end = int(self.running.computed[row]) + count
+        return self._lease(row).grow(row, end)
+
+    def _advance(self, row: int, count: int) -> None:
+        """Past a chunk of a prompt, whose blocks the next request to be admitted may share."""
+        self.running.computed[row] += count
+        self._publish(row)
+
+    def _publish(self, row: int) -> Ints:
+        """Returns the tokens that are both known and computed."""
         running = self.running
-        filled = np.minimum(running.computed[rows], running.known[rows]) // self.limits.block_size
-        for i in (filled > running.num_published[rows]).nonzero()[0]:
-            row, end = rows[i], filled[i]
-            sequence, first = running.sequences[row], running.num_published[row]
-            keys = sequence.keys.of(running.token_ids[row], first, end)
-            for block, key in zip(sequence.blocks[first:end], keys, strict=True):
-                self.pool.publish(block, key)
-            running.num_published[row] = end
+        token_ids = running.token_ids[row, : min(running.computed[row], running.known[row])]
+        self._lease(row).publish(token_ids)
+        return token_ids
 
     def _preempt(self) -> None:
         row, victim = max(self.running.sequences.items(), key=lambda item: item[1].rank)
@@ -152,8 +161,6 @@ class Scheduler:
         self.num_preemptions += 1
 
     def _release(self, row: int) -> None:
-        sequence = self.running.sequences[row]
-        self._publish(np.array([row], np.int32))
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
+        self._publish(row)
+        self._lease(row).release()
         self.running.remove(row)

@@ -1,10 +1,10 @@
 """The scheduler's record of each request."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from ferrule.engine.blocks import BlockKeys
+from ferrule.engine.lease import Lease
 from ferrule.protocol import Ints, Limits, Request
 
 
@@ -13,11 +13,10 @@ class Sequence:
     request: Request
     rank: tuple[int, int]
     """The lowest is served first, and the highest preempted first."""
-    keys: BlockKeys
+    lease: Lease
     token_ids: Ints
     """The prompt and the output, as of the last time that it waited."""
     row: int | None = None
-    blocks: list[int] = field(default_factory=list)
 
 
 class Running:
@@ -39,26 +38,27 @@ class Running:
         self.prefill = column()
         """Tokens known at admission. Once they are computed, the sequence decodes."""
         self.max_length = column()
-        self.num_blocks = column()
-        self.num_published = column()
+        self.room = column()
+        """The end of the last step for which it was given blocks."""
         self._free = list(reversed(range(limits.max_num_seqs)))
 
     @property
     def full(self) -> bool:
         return not self._free
 
-    def add(self, sequence: Sequence, num_cached_blocks: int, block_size: int) -> int:
+    @property
+    def next_row(self) -> int:
+        return self._free[-1]
+
+    def add(self, sequence: Sequence, num_cached: int) -> None:
         row = sequence.row = self._free.pop()
         self.rows = np.append(self.rows, np.int32(row))
         self.sequences[row] = sequence
         self.request_ids[row] = sequence.request.id
         self.known[row] = self.prefill[row] = length = len(sequence.token_ids)
         self.token_ids[row, :length] = sequence.token_ids
-        self.computed[row] = num_cached_blocks * block_size
+        self.computed[row] = self.room[row] = num_cached
         self.max_length[row] = sequence.request.max_length
-        self.num_blocks[row] = len(sequence.blocks)
-        self.num_published[row] = num_cached_blocks
-        return row
 
     def remove(self, row: int) -> None:
         sequence = self.sequences.pop(row)

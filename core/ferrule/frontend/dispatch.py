@@ -35,6 +35,9 @@ class Dispatcher:
         for request_id, (first, scores) in output.prompt_logprobs.items():
             if route := routes.get(request_id):
                 route.completion.add_prompt_logprobs(first, scores)
+        for request_id, experts in output.routes.items():
+            if route := routes.get(request_id):
+                route.completion.routes.append(experts)
 
         stopped = []
         rows = rows_of(output.logprobs) if output.logprobs else [None] * len(output.token_ids)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from ferrule.frontend.prompts import Prompt
 from ferrule.frontend.stops import StopStrings
 from ferrule.logprobs import Logprob, TokenLogprobs
 from ferrule.outputs import CompletionOutput, RequestOutput
-from ferrule.protocol import Finish, Logprobs, Request
+from ferrule.protocol import Finish, Ints, Logprobs, Request
 from ferrule.tokens.detokenizer import Detokenizer, Vocabulary
 
 LogprobsRow = tuple[list[int], list[float], int]
@@ -32,6 +34,7 @@ class Completion:
         self._pieces: list[str] = []
         self._logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs | None] = [None]
+        self.routes: list[tuple[int, Ints]] = []
         self.num_cached_tokens: int | None = None
         self.finish: Finish | None = None
         self._reported = False
@@ -69,9 +72,18 @@ class Completion:
             output.cumulative_logprob, output.logprobs = self._cumulative, self._logprobs
         if self.finish:
             output.finish_reason, output.stop_reason = self.finish.reason, self.finish.detail
+            output.routed_experts = self._routed_experts() if self.routes else None
             self._reported = True
         self._token_ids, self._pieces, self._logprobs = [], [], []
         return output
+
+    def _routed_experts(self) -> Ints:
+        """Where tokens were computed again after a preemption, the first choice stands."""
+        known, parts = 0, []
+        for first, routes in self.routes:
+            parts.append(routes[known - first :])
+            known += len(parts[-1])
+        return np.concatenate(parts)[: len(self.request.prompt) + self._count - 1]
 
     def _write(self, piece: str) -> None:
         if self.request.params.stop:

@@ -27,7 +27,7 @@ class Pipeline:
         plugins = Plugins(config.platform)
         processors = plugins.logits_processors(config)
         platform, checkpoint = plugins.start(), Checkpoint(config)
-        worker = Worker(config, checkpoint, platform)
+        worker = Worker(config, checkpoint, platform, plugins.families())
         text = ModelText(config, checkpoint)
         self.executor = LocalExecutor(worker, processors)
         self.engine = Engine(config, self.executor)

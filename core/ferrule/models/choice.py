@@ -1,9 +1,10 @@
 """Which kernel serves each operation, and why the others do not."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-from ferrule.backend import Kernel, Platform, Spec
+from ferrule.backend import Kernel, Paged, Platform, Spec
+from ferrule.models.operation import Operation
 
 K = TypeVar("K", bound=Kernel[Any])
 
@@ -24,6 +25,15 @@ class Chooser:
     @property
     def capturable(self) -> bool:
         return all(choice.kernel.capturable for choice in self.choices)
+
+    def equip(self, operations: Iterable[Operation]) -> None:
+        """Gives each its kernel. Those with a paged cache get one class, since they share it."""
+        operations = list(operations)
+        paged = {each.spec: None for each in operations if issubclass(each.interface, Paged)}
+        for each in operations:
+            specs = list(paged) if each.spec in paged else [each.spec]
+            kernel = self.choose(each.name, each.interface, specs)
+            each.use(kernel(each.spec, self.platform))
 
     def build(self, operation: str, interface: type[K], spec: Spec) -> K:
         return self.choose(operation, interface, [spec])(spec, self.platform)

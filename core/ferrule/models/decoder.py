@@ -1,101 +1,95 @@
-"""The one decoder. A family only describes it, as specs."""
+"""The one decoder. A family only says which blocks it has."""
 
 import copy
-from collections.abc import Iterator, Mapping
+import logging
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 from torch import Tensor
 
-from ferrule.backend import (
-    AttentionBackend,
-    AttentionSpec,
-    Embedding,
-    EmbeddingSpec,
-    Kernel,
-    Linear,
-    LinearSpec,
-    Norm,
-    NormSpec,
-    Step,
-)
+from ferrule.backend import Step
+from ferrule.config import EngineConfig
+from ferrule.models import weights
+from ferrule.models.blocks import Block
+from ferrule.models.checkpoint import Checkpoint
 from ferrule.models.choice import Chooser
-from ferrule.models.rope import Rope
+from ferrule.models.model import Model, Sizes
+from ferrule.models.operation import Operation
+from ferrule.progress import Progress
 
-Sources = Mapping[str, tuple[str, ...]]
-"""For each weight of a kernel, the tensors of the checkpoint that are stacked to make it."""
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    qkv: LinearSpec
-    attention: AttentionSpec
-    out: LinearSpec
-    gate_up: LinearSpec
-    down: LinearSpec
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class DecoderSpec:
-    embedding: EmbeddingSpec
-    layers: tuple[LayerSpec, ...]
-    norm: NormSpec
-    head: LinearSpec
+@dataclass(kw_only=True)
+class Decoder(Model):
+    sizes: Sizes
+    embedding: Operation
+    layers: list[Sequence[Block]]
+    norm: Operation
+    head: Operation
     tied: bool
     """The head's weight is the embedding's."""
-    rope: Rope
-    sources: Mapping[str, Sources]
-    """By operation. `{layer}` in a name stands for the layer's index."""
+    soft_cap: float | None
+    """Of the logits."""
+    spare: str
+    """A pattern for the names of tensors that checkpoints have and the decoder does not need."""
 
+    def __post_init__(self) -> None:
+        self.embedding.name, self.norm.name, self.head.name = "embedding", "norm", "head"
+        for index, layer in enumerate(self.layers):
+            for name, operation in (each for block in layer for each in block.operations()):
+                operation.name, operation.layer = name, index
 
-class Operation(NamedTuple):
-    name: str
-    layer: int | None
-    kernel: Kernel[Any]
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weights.weight_bytes(operation.spec) for operation in self._untied())
 
+    def load(self, config: EngineConfig, checkpoint: Checkpoint, chooser: Chooser) -> None:
+        platform, total = chooser.platform, self.weight_bytes
+        store = weights.open_store(config, checkpoint, platform)
+        with Progress(
+            total=total, desc="Loading", unit="B", unit_scale=True, disable=None, delay=0.5
+        ) as bar:
+            for operation in self._untied():
+                tensors = weights.read_weights(operation, store, platform.device)
+                operation.kernel.load(tensors)
+                if self.tied and operation is self.embedding:
+                    self.head.kernel.load(tensors)
+                bar.update(weights.weight_bytes(operation.spec))
+        if unused := [name for name in store.unused() if not re.search(self.spare, name)]:
+            logger.warning(
+                "The model has no use for %d tensors, such as %s.", len(unused), unused[0]
+            )
 
-class Layer:
-    def __init__(self, spec: LayerSpec, attention: type[AttentionBackend], chooser: Chooser):
-        self.spec = spec
-        self.qkv = chooser.build("qkv", Linear, spec.qkv)
-        self.attention = attention(spec.attention, chooser.platform)
-        self.out = chooser.build("out", Linear, spec.out)
-        self.gate_up = chooser.build("gate_up", Linear, spec.gate_up)
-        self.down = chooser.build("down", Linear, spec.down)
-
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        x = self.out(self.attention(self.qkv(x), step), residual=x)
-        return self.down(self.gate_up(x), residual=x)
-
-
-class Decoder:
-    def __init__(self, spec: DecoderSpec, chooser: Chooser) -> None:
-        self.spec = spec
-        self.embedding = chooser.build("embedding", Embedding, spec.embedding)
-        attentions = [layer.attention for layer in spec.layers]
-        attention = chooser.choose("attention", AttentionBackend, attentions)
-        self.layers = [Layer(layer, attention, chooser) for layer in spec.layers]
-        self.norm = chooser.build("norm", Norm, spec.norm)
-        self.head = chooser.build("head", Linear, spec.head)
-
-    def __call__(self, token_ids: Tensor, step: Step) -> Tensor:
+    def __call__(self, token_ids: Tensor, steps: Sequence[Step]) -> Tensor:
         x = self.embedding(token_ids)
         for layer in self.layers:
-            x = layer(x, step)
+            for block in layer:
+                x = block(x, steps)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(self.norm(hidden))
+        logits, cap = self.head(self.norm(hidden)), self.soft_cap
+        return (logits / cap).tanh_().mul_(cap) if cap else logits
 
     def operations(self) -> Iterator[Operation]:
-        parts: list[tuple[int | None, object]] = [(None, self), *enumerate(self.layers)]
-        for index, part in parts:
-            for name, member in vars(part).items():
-                if isinstance(member, Kernel):
-                    yield Operation(name, index, member)
+        yield self.embedding
+        for layer in self.layers:
+            yield from _operations(layer)
+        yield self.norm
+        yield self.head
 
     def abridged(self) -> Self:
-        """With one layer of each kind, which is enough to meet every kernel."""
         short = copy.copy(self)
-        short.layers = list({layer.spec: layer for layer in self.layers}.values())
+        kinds = {tuple(each.spec for each in _operations(layer)): layer for layer in self.layers}
+        short.layers = list(kinds.values())
         return short
+
+    def _untied(self) -> Iterator[Operation]:
+        return (each for each in self.operations() if not (self.tied and each is self.head))
+
+
+def _operations(layer: Sequence[Block]) -> list[Operation]:
+    return [operation for block in layer for _, operation in block.operations()]

@@ -1,8 +1,8 @@
-"""Fills a decoder's kernels, one at a time, from safetensors files or with random numbers."""
+"""Reads the weights of one operation at a time, from safetensors files or as random numbers."""
 
-import logging
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,18 +10,20 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ferrule.backend import Weights
+from ferrule.backend import Platform, Spec, Weights
+from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError, describe
 from ferrule.models.checkpoint import Checkpoint
-from ferrule.models.decoder import Decoder, Operation
-from ferrule.progress import Progress
-
-logger = logging.getLogger(__name__)
+from ferrule.models.operation import Operation
 
 _PIECE = 2**24  # elements
+# A checkpoint with a vision tower has the decoder's tensors under this, in one of two places.
+_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
 
-class Source(Protocol):
+class Store(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
     def read(self, names: Sequence[str], out: Tensor) -> None:
         """Fills `out` with the named tensors, one below the other."""
 
@@ -34,7 +36,7 @@ class Source(Protocol):
 class Files:
     def __init__(self, checkpoint: Checkpoint, pin_memory: bool = False) -> None:
         self._model, self._pin_memory = checkpoint.name, pin_memory
-        self._homes: dict[str, Path] = {}
+        self._homes: dict[str, tuple[Path, str]] = {}
         self._used: set[str] = set()
         for path, assigned in checkpoint.weight_files().items():
             present = set(_open(path).keys())
@@ -42,19 +44,23 @@ class Files:
                 raise FerruleError(
                     f"{path} lacks {min(absent)}, which the index puts there: fetch it again"
                 )
-            self._homes |= dict.fromkeys(assigned or present, path)
+            self._homes |= {_WRAPPER.sub("", name): (path, name) for name in assigned or present}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._homes
 
     def read(self, names: Sequence[str], out: Tensor) -> None:
         parts = [self._tensor(name) for name in names]
         shapes = [tuple(part.shape) for part in parts]
-        stackable = all(shape and shape[1:] == out.shape[1:] for shape in shapes)
-        if not stackable or sum(shape[0] for shape in shapes) != len(out):
+        sizes = [part.numel() for part in parts]
+        stackable = out.ndim == 1 or all(shape[-1:] == out.shape[-1:] for shape in shapes)
+        if not stackable or sum(sizes) != out.numel():
             raise FerruleError(
-                f"{' + '.join(names)} in {self._model} is {' + '.join(map(str, shapes))}, but "
+                f"{_sum_of(names)} in {self._model} is {_sum_of(shapes)}, but "
                 f"config.json calls for {tuple(out.shape)}: use the config that these weights had"
             )
-        for part, rows in zip(parts, out.split([shape[0] for shape in shapes]), strict=True):
-            self._copy(part, rows)
+        for part, place in zip(parts, out.view(-1).split(sizes), strict=True):
+            self._copy(part.view(-1), place)
 
     def read_tied(self, names: Sequence[str], out: Tensor) -> None:
         first, *copies = [name for name in names if name in self._homes] or names[:1]
@@ -67,16 +73,14 @@ class Files:
         self.read([first], out)
 
     def unused(self) -> list[str]:
-        return sorted(name for name in self._homes.keys() - self._used if "rotary_emb" not in name)
+        return sorted(self._homes.keys() - self._used)
 
     def _copy(self, source: Tensor, out: Tensor) -> None:
         """Through page-locked memory, a piece is read while the one before it is uploaded."""
         if not self._pin_memory:
             out.copy_(source)
             return
-        for piece, place in zip(
-            source.view(-1).split(_PIECE), out.view(-1).split(_PIECE), strict=True
-        ):
+        for piece, place in zip(source.split(_PIECE), out.split(_PIECE), strict=True):
             place.copy_(piece.pin_memory(), non_blocking=True)
 
     def _tensor(self, name: str) -> Tensor:
@@ -87,7 +91,8 @@ class Files:
             )
         self._used.add(name)
         # Mapped afresh each time, so that the pages already copied leave the process.
-        tensor: Tensor = _open(self._homes[name]).get_tensor(name)
+        path, saved_as = self._homes[name]
+        tensor: Tensor = _open(path).get_tensor(saved_as)
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise FerruleError(f"{name} is {tensor.dtype}: use an unquantised checkpoint")
         return tensor
@@ -99,6 +104,9 @@ class Random:
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(0)
 
+    def __contains__(self, name: str) -> bool:
+        return True
+
     def read(self, names: Sequence[str], out: Tensor) -> None:
         out.normal_(1.0 if "norm" in names[0] else 0.0, 0.02, generator=self._generator)
 
@@ -108,45 +116,33 @@ class Random:
         return []
 
 
-def weight_bytes(model: Decoder) -> int:
-    return sum(
-        math.prod(shape) * kernel.spec.dtype.itemsize
-        for _, _, kernel in _untied(model)
-        for shape in kernel.spec.weight_shapes.values()
-    )
+def open_store(config: EngineConfig, checkpoint: Checkpoint, platform: Platform) -> Store:
+    if config.load_format == "dummy":
+        return Random(platform.device)
+    return Files(checkpoint, platform.pin_memory)
 
 
-def read_weights(
-    model: Decoder, operation: Operation, source: Source, device: torch.device
-) -> Weights:
-    """One kernel's, as the checkpoint has them."""
-    (name, layer, kernel), sources, weights = operation, model.spec.sources, {}
-    for role, shape in kernel.spec.weight_shapes.items():
-        weights[role] = out = torch.empty(shape, dtype=kernel.spec.dtype, device=device)
-        if model.spec.tied and name in ("embedding", "head"):
-            source.read_tied([*sources["embedding"][role], *sources["head"][role]], out)
-        else:
-            source.read([each.format(layer=layer) for each in sources[name][role]], out)
+def weight_bytes(spec: Spec) -> int:
+    shapes = spec.weight_shapes.items()
+    return sum(math.prod(shape) * spec.weight_dtype(role).itemsize for role, shape in shapes)
+
+
+def read_weights(operation: Operation, store: Store, device: torch.device) -> Weights:
+    """One kernel's, before it packs them."""
+    spec, weights = operation.spec, {}
+    for role, shape in spec.weight_shapes.items():
+        source = operation.sources[role]
+        while source.otherwise and source.names[0] not in store:
+            source = source.otherwise
+        out = torch.empty(source.shape or shape, dtype=spec.weight_dtype(role), device=device)
+        if source.names:
+            (store.read_tied if source.tied else store.read)(source.names, out)
+        weights[role] = (source.convert(out) if source.convert else out).reshape(shape).contiguous()
     return weights
 
 
-def load_weights(model: Decoder, source: Source, device: torch.device) -> None:
-    total = weight_bytes(model)
-    with Progress(
-        total=total, desc="Loading", unit="B", unit_scale=True, disable=None, delay=0.5
-    ) as bar:
-        for operation in _untied(model):
-            weights = read_weights(model, operation, source, device)
-            operation.kernel.load(weights)
-            if model.spec.tied and operation.kernel is model.embedding:
-                model.head.load(weights)
-            bar.update(sum(weight.nbytes for weight in weights.values()))
-    if unused := source.unused():
-        logger.warning("The model has no use for %d tensors, such as %s.", len(unused), unused[0])
-
-
-def _untied(model: Decoder) -> Iterator[Operation]:
-    return (op for op in model.operations() if not (model.spec.tied and op.kernel is model.head))
+def _sum_of(terms: Sequence[object]) -> str:
+    return " + ".join(map(str, terms if len(terms) < 5 else [*terms[:2], "...", terms[-1]]))
 
 
 def _open(path: Path) -> Any:

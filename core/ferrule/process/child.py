@@ -138,10 +138,10 @@ def _serve(channel: Channel) -> None:
 
     plugins = Plugins(config.platform)
     processors, platform = plugins.logits_processors(config), plugins.start()
-    worker = Worker(config, Checkpoint(config), platform)
+    worker = Worker(config, Checkpoint(config), platform, plugins.families())
     channel.send(messages.Accepted())
     executor = LocalExecutor(worker, processors)
-    dtype = str(worker.model.spec.head.dtype).removeprefix("torch.")
+    dtype = str(worker.model.sizes.dtype).removeprefix("torch.")
     channel.send(messages.Loaded(executor.limits, platform.name, dtype))
     executor.runner.graphs.capture_all()
     gc.freeze()  # or each full collection would stall a step to walk all that was loaded

@@ -15,14 +15,14 @@ from ferrule.backend import Platform
 from ferrule.config import EngineConfig
 from ferrule.engine.engine import Engine
 from ferrule.executor.local import LocalExecutor
-from ferrule.models import weights
 from ferrule.models.checkpoint import Checkpoint
+from ferrule.models.model import Model
 from ferrule.protocol import Request
 from ferrule.sampling_params import SamplingParams
-from ferrule.testing.numerics import HOST, error, random_weights, tolerance
+from ferrule.testing.numerics import HOST, error, random_weight, tolerance
 from ferrule.testing.report import require
-from ferrule.testing.steps import Steps
 from ferrule.testing.trial import Trial
+from ferrule.worker.steps import Steps
 from ferrule.worker.worker import Worker
 
 _VOCAB_SIZE = 512
@@ -39,6 +39,23 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3": {"head_dim": 128, "num_hidden_layers": 2, "tie_word_embeddings": True},
     "qwen2": {"head_dim": 64},
     "mistral": {"head_dim": 64, "sliding_window": 40},
+    # Windows and recurrent state borrow the cache of full attention. Every token takes every
+    # expert, so that rounding cannot change its choice.
+    "gemma3_text": {
+        "head_dim": 64,
+        "num_hidden_layers": 3,
+        "sliding_window": 40,
+        "sliding_window_pattern": 3,
+    },
+    "granitemoehybrid": {
+        "num_hidden_layers": 2,
+        "layer_types": ["mamba", "attention"],
+        "attention_multiplier": 0.125,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 32,
+        "num_local_experts": 2,
+        "shared_intermediate_size": 128,
+    },
 }
 _ENGINE = {"max_num_seqs": 8, "max_num_batched_tokens": 48, "kv_cache_memory_bytes": 2**23}
 # The requests end in turn, so that one graph is replayed with more and more padding.
@@ -67,7 +84,7 @@ def _compare(trial: Trial, folder: str, name: str, prompts: list[list[int]]) -> 
     result = report.result("model", name)
     with report.case(result, "a mixed batch"):
         worker = _worker(folder, platform, enforce_eager=True)
-        chosen, dtype = {c.kernel for c in worker.chooser.choices}, worker.model.spec.head.dtype
+        chosen, dtype = {c.kernel for c in worker.chooser.choices}, worker.model.sizes.dtype
         result.note = ", ".join(kernel.__name__ for kernel in platform.kernels if kernel in chosen)
         found, _ = _generate(worker, prompts)
         expected, plain = (_score(folder, each, prompts, found) for each in (torch.float32, dtype))
@@ -98,15 +115,22 @@ def _save(folder: Path, family: str, dtype: torch.dtype) -> None:
     settings = {"model_type": family, "dtype": str(dtype).removeprefix("torch.")}
     (folder / "config.json").write_text(json.dumps(settings | _COMMON | _FAMILIES[family]))
     model = _worker(str(folder), HOST).model
+    save_file(random_checkpoint(model), folder / "model.safetensors")
+
+
+def random_checkpoint(model: Model) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for operation, layer, kernel in model.operations():
-        if not (model.spec.tied and kernel is model.head):
-            for role, weight in random_weights(kernel.spec).items():
-                names = [name.format(layer=layer) for name in model.spec.sources[operation][role]]
+    for operation in model.operations():
+        for role, shape in operation.spec.weight_shapes.items():
+            source = operation.sources[role]
+            if names := source.names[:1] if source.tied else source.names:
+                stack = random_weight(
+                    role, source.shape or shape, operation.spec.weight_dtype(role)
+                )
                 # The loader stacks the parts again, so it does not matter where they are cut.
-                parts = (part.clone() for part in weight.tensor_split(len(names)))
+                parts = (part.clone() for part in stack.tensor_split(len(names)))
                 tensors.update(zip(names, parts, strict=True))
-    save_file(tensors, folder / "model.safetensors")
+    return tensors
 
 
 def _generate(worker: Worker, prompts: list[list[int]]) -> tuple[list[_Answer], int]:
@@ -134,8 +158,8 @@ def _score(
     """The references' log-probabilities of all that was reported, when fed the same tokens."""
     worker = _worker(folder, HOST, dtype=dtype)
     model, scores = worker.model, []
-    weights.load_weights(model, weights.Files(worker.checkpoint), HOST.device)
-    steps = Steps([layer.attention for layer in model.layers], model.spec.rope, num_blocks=16)
+    model.load(worker.config, worker.checkpoint, worker.chooser)
+    steps = Steps(model.operations(), HOST, [model.sizes.max_length])
     for prompt, answer in zip(prompts, answers, strict=True):
         steps.clear()
         tokens = torch.cat([torch.tensor(prompt), answer.token_ids[:-1, 0]])

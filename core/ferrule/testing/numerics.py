@@ -24,10 +24,17 @@ def random(*shape: int, dtype: torch.dtype, std: float = 1.0) -> Tensor:
 def random_weights(spec: Spec) -> Weights:
     """Each moves the output: a norm's weight is not one, nor a bias zero."""
     return {
-        name: random(*shape, dtype=spec.dtype, std=shape[-1] ** -0.5 if len(shape) > 1 else 0.3)
-        + (len(shape) == 1 and name != "bias")
+        name: random_weight(name, shape, spec.weight_dtype(name))
         for name, shape in spec.weight_shapes.items()
     }
+
+
+def random_weight(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if name.endswith("bias"):
+        return random(*shape, dtype=dtype, std=0.3)
+    if len(shape) == 1:
+        return random(*shape, dtype=dtype, std=0.3) + 1
+    return random(*shape, dtype=dtype, std=shape[-1] ** -0.5)
 
 
 def error(found: Tensor, expected: Tensor) -> float:
@@ -44,7 +51,8 @@ def tolerance(plain: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
 
 def loaded(kernel: type[K], spec: Spec, weights: Weights, platform: Platform) -> K:
     made = kernel(spec, platform)
-    made.load({name: w.to(platform.device, spec.dtype, copy=True) for name, w in weights.items()})
+    device, dtype_of = platform.device, spec.weight_dtype
+    made.load({name: w.to(device, dtype_of(name), copy=True) for name, w in weights.items()})
     return made
 
 
@@ -58,12 +66,13 @@ class Judge(Generic[K]):
     def __call__(self, *arguments: object, rows: int | None = None) -> tuple[Tensor, float]:
         """The answer's first rows, and the error that they may have."""
         references: list[Any] = self.references
+        given = references[1].spec.dtype
         expected, plain = (
-            reference(*(_cast(x, reference.spec.dtype) for x in arguments))[:rows]
+            reference(*(_cast(x, given, reference.spec.dtype) for x in arguments))[:rows]
             for reference in references
         )
         return expected, tolerance(plain, expected, plain.dtype)
 
 
-def _cast(x: object, dtype: torch.dtype) -> object:
-    return x.to(dtype, copy=True) if isinstance(x, Tensor) and x.is_floating_point() else x
+def _cast(x: object, given: torch.dtype, dtype: torch.dtype) -> object:
+    return x.to(dtype, copy=True) if isinstance(x, Tensor) and x.dtype == given else x

@@ -26,24 +26,31 @@ _LINEARS = (
     (72, 50, "norm bias"),
     (576, 136, "norm swiglu"),
     (200, 37, "residual"),
+    (256, 192, "norm geglu"),
+    (256, 128, "post_norm residual"),
+    (256, 128, "norm bias scale residual"),
 )
-_ROWS = (1, 3, 16, 67, 260)
+ROWS = (1, 3, 16, 67, 260)
 _LARGE_STEP = 2100
 _VOCAB_SIZE = 300
 
 
 def embedding(trial: Trial) -> None:
-    token_ids = torch.randint(_VOCAB_SIZE, (max(_ROWS),), dtype=torch.int32)
+    token_ids = torch.randint(_VOCAB_SIZE, (max(ROWS),), dtype=torch.int32)
     token_ids[:2] = torch.tensor([_VOCAB_SIZE - 1, 0])
     for dtype, width in itertools.product(trial.platform.dtypes, _WIDTHS):
-        spec = EmbeddingSpec(dtype=dtype, vocab_size=_VOCAB_SIZE, width=width)
-        _compare(trial, "embedding", Embedding, spec, token_ids)
+        spec = EmbeddingSpec(
+            dtype=dtype, vocab_size=_VOCAB_SIZE, width=width, scale=12.0 if width == 128 else 1.0
+        )
+        compare_rows(trial, "embedding", Embedding, spec, token_ids)
 
 
 def norm(trial: Trial) -> None:
     for dtype, width in itertools.product(trial.platform.dtypes, _WIDTHS):
         spec = NormSpec(dtype=dtype, width=width, eps=1e-5)
-        _compare(trial, "norm", Norm, spec, _unnormed(max(_ROWS), width, dtype))
+        compare_rows(trial, "norm", Norm, spec, unnormed(max(ROWS), width, dtype))
+    spec = NormSpec(dtype=dtype, width=640, eps=1e-5, spans=(384, 128))
+    compare_rows(trial, "norm", Norm, spec, unnormed(max(ROWS), 640, dtype).clamp(-4, 4))
 
 
 def linear(trial: Trial) -> None:
@@ -51,26 +58,30 @@ def linear(trial: Trial) -> None:
         features: dict[str, Any] = dict.fromkeys(names.split(), True)
         if "norm" in features:
             features["norm"] = NormSpec(dtype=dtype, width=inputs, eps=1e-5)
+        if "post_norm" in features:
+            features["post_norm"] = NormSpec(dtype=dtype, width=outputs, eps=1e-5)
+        if "scale" in features:
+            features["scale"] = 0.22
         spec = LinearSpec(dtype=dtype, in_features=inputs, out_features=outputs, **features)
-        rows = _LARGE_STEP if (inputs, dtype) == (512, trial.platform.dtypes[0]) else max(_ROWS)
-        x = _unnormed(rows, inputs, dtype) if spec.norm else random(rows, inputs, dtype=dtype)
+        rows = _LARGE_STEP if (inputs, dtype) == (512, trial.platform.dtypes[0]) else max(ROWS)
+        x = unnormed(rows, inputs, dtype) if spec.norm else random(rows, inputs, dtype=dtype)
         residual = [random(len(x), outputs, dtype=dtype)] * spec.residual
-        _compare(trial, "linear", Linear, spec, x, *residual)
+        compare_rows(trial, "linear", Linear, spec, x, *residual)
 
 
-def _unnormed(rows: int, width: int, dtype: torch.dtype) -> Tensor:
+def unnormed(rows: int, width: int, dtype: torch.dtype) -> Tensor:
     """In some rows eps matters, and in others the squares overflow float16."""
     scales = torch.tensor([3, 3e-3, 300])[torch.arange(rows) % 3]
     return (torch.randn(len(scales), width) * scales[:, None]).to(dtype)
 
 
-def _compare(trial: Trial, operation: str, interface: Any, spec: Spec, *inputs: Tensor) -> None:
+def compare_rows(trial: Trial, operation: str, interface: Any, spec: Spec, *inputs: Tensor) -> None:
     weights = random_weights(spec)
     expected, allowed = Judge(interface, spec, weights)(*inputs)
     for taker, result in trial.takers(operation, interface, spec):
         with trial.report.case(result, label(spec)):
             kernel = trial.load(taker, spec, weights)
-            for rows in sorted({*_ROWS, len(inputs[0])}):
+            for rows in sorted({*ROWS, len(inputs[0])}):
                 with trial.report.case(result, f"{label(spec)} rows={rows}"):
                     given = [trial.upload(x[:rows]) for x in inputs]
                     found = kernel(*given)

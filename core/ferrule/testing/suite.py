@@ -7,7 +7,7 @@ import torch
 
 from ferrule.backend import Platform
 from ferrule.errors import FerruleError
-from ferrule.testing import attention, communicator, models, rowwise, sampler
+from ferrule.testing import attention, communicator, models, moe, recurrent, rowwise, sampler
 from ferrule.testing.report import Report
 from ferrule.testing.trial import Trial
 
@@ -16,6 +16,10 @@ _KERNELS: dict[str, Callable[[Trial], None]] = {
     "norm": rowwise.norm,
     "linear": rowwise.linear,
     "attention": attention.attention,
+    "latent": attention.latent,
+    "recurrent": recurrent.recurrent,
+    "router": moe.router,
+    "experts": moe.experts,
     "sampler": sampler.sampler,
 }
 _PARTS = _KERNELS | {"communicator": communicator.communicator, "models": models.models}

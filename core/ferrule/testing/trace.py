@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ferrule.backend import AttentionBackend, Kernel, Platform, Step, Weights
+from ferrule.backend import Platform, Router, Routing, Step
 from ferrule.config import EngineConfig
+from ferrule.discovery import Plugins
 from ferrule.models import weights
 from ferrule.models.checkpoint import Checkpoint
-from ferrule.models.decoder import Decoder, Operation
-from ferrule.testing.numerics import Judge, error
+from ferrule.models.operation import Operation
+from ferrule.testing.moe import judge_routing
+from ferrule.testing.numerics import HOST, Judge, error
 from ferrule.testing.report import Report
-from ferrule.testing.steps import Steps, on_host, reference_for
+from ferrule.testing.steps import equip, on_host, reference_for
 from ferrule.tokens.tokenizer import load_tokenizer
+from ferrule.worker.steps import Steps
 from ferrule.worker.worker import Worker
 
 _PROMPT = (
@@ -24,9 +27,8 @@ _DECODES = 2
 
 
 class _Call(NamedTuple):
-    operation: Operation
-    arguments: list[object]
-    output: Tensor
+    arguments: list[Any]
+    output: Any
 
 
 @torch.inference_mode()
@@ -35,62 +37,54 @@ def check_model(platform: Platform, model: str, **options: Any) -> Report:
 
     `options` are those of `LLM`. The host holds the references of one operation at a time.
     """
-    config = EngineConfig.from_options(model=model, **options)
+    config = EngineConfig.from_options(model=model, model_impl="ferrule", **options)
     checkpoint, report = Checkpoint(config), Report()
-    decoder, files = Worker(config, checkpoint, platform).model, weights.Files(checkpoint)
-    prompt = load_tokenizer(config, checkpoint.folder, checkpoint.settings["model_type"]).encode(
-        _PROMPT
-    )
-    weights.load_weights(decoder, files, platform.device)
-    attentions = [layer.attention for layer in decoder.layers]
-    num_blocks = -(-(len(prompt) + _DECODES) // attentions[0].block_size)
-    steps = Steps(attentions, decoder.spec.rope, num_blocks)
+    worker = Worker(config, checkpoint, platform, Plugins().families())
+    decoder, files = worker.model, weights.Files(checkpoint)
+    tokenizer = load_tokenizer(config, checkpoint.folder, checkpoint.settings["model_type"])
+    prompt = tokenizer.encode(_PROMPT)
+    decoder.load(config, checkpoint, worker.chooser)
+    steps = Steps(decoder.operations(), platform, [len(prompt) + _DECODES])
 
-    calls: list[_Call] = []
-    for operation in list(decoder.operations()):
-        _record(decoder, operation, calls)
+    calls = {operation: _record(operation) for operation in decoder.operations()}
     token_ids = torch.tensor(prompt, dtype=torch.int32, device=platform.device)
     for i in range(1 + _DECODES):
         hidden = decoder(token_ids, steps.next({"only": len(token_ids)}, decode=i > 0))
         token_ids = decoder.logits(hidden[-1:]).argmax(dim=1).int()
 
-    for operation in dict.fromkeys(call.operation for call in calls):
-        name, layer, kernel = operation
+    for operation, made in calls.items():
         # From the checkpoint again, since the kernel has packed its own.
-        judge = _judge(
-            kernel, weights.read_weights(decoder, operation, files, torch.device("cpu")), steps
-        )
-        result = report.result(name, type(kernel))
-        for i, call in enumerate(call for call in calls if call.operation == operation):
+        unpacked = weights.read_weights(operation, files, HOST.device)
+        kernel = type(operation.kernel)
+        judge = Judge(reference_for(kernel, operation.interface), operation.spec, unpacked)
+        equip(steps, operation, judge.references)
+        result, layer = report.result(operation.name, kernel), operation.layer
+        for i, (arguments, output) in enumerate(made):
             when = f"decode step {i}" if i else "the prompt"
             with report.case(result, when if layer is None else f"layer {layer}, {when}"):
-                expected, allowed = judge(*call.arguments)
-                result.measure(error(call.output, expected), allowed)
+                if isinstance(exact := judge.references[0], Router):
+                    judge_routing(result, exact, arguments[0], output)
+                else:
+                    expected, allowed = judge(*arguments)
+                    result.measure(error(output, expected), allowed)
     return report
 
 
-def _record(decoder: Decoder, operation: Operation, calls: list[_Call]) -> None:
-    """Puts a recorder in the kernel's place."""
+def _record(operation: Operation) -> list[_Call]:
+    """Puts a recorder around the kernel, and returns the list that it will fill."""
+    calls = []
 
-    def recorder(*arguments: Tensor | Step, **named: Tensor) -> Tensor:
+    def recorder(*arguments: Any, **named: Any) -> Any:
         copies = [_keep(argument) for argument in (*arguments, *named.values())]
-        kernel: Any = operation.kernel
-        output = kernel(*arguments, **named)
-        calls.append(_Call(operation, copies, output.to("cpu", copy=True)))
+        output = operation.kernel(*arguments, **named)
+        calls.append(_Call(copies, _keep(output)))
         return output
 
-    owner = decoder if operation.layer is None else decoder.layers[operation.layer]
-    setattr(owner, operation.name, recorder)
+    operation.run = recorder
+    return calls
 
 
-def _keep(argument: Tensor | Step) -> object:
-    return on_host(argument) if isinstance(argument, Step) else argument.to("cpu", copy=True)
-
-
-def _judge(kernel: Kernel[Any], unpacked: Weights, steps: Steps) -> Judge[Any]:
-    if isinstance(kernel, AttentionBackend):
-        judge = Judge(reference_for(type(kernel)), kernel.spec, unpacked)
-        steps.equip(judge.references)
-        return judge
-    interface = next(base for base in type(kernel).__mro__ if Kernel in base.__bases__)
-    return Judge(interface, kernel.spec, unpacked)
+def _keep(value: Tensor | Step | Routing) -> Any:
+    if isinstance(value, Routing):
+        return Routing(*map(_keep, value))
+    return on_host(value) if isinstance(value, Step) else value.to("cpu", copy=True)

@@ -88,7 +88,7 @@ class Graphs:
             self._graphs[key] = self._backend.capture(lambda _: segment(frame), frame.step)
         except RuntimeError as error:
             self._close(f"capturing {frame.step.shape} failed with {describe(error)}")
-        frame.step.memo.clear()
+        frame.forget()
         return self._graphs.get(key)
 
     def _close(self, reason: str) -> None:

@@ -4,10 +4,10 @@ import logging
 
 import torch
 
-from ferrule.backend import Platform
+from ferrule.backend import ExpertsSpec, LatentSpec, LinearSpec, Platform, RecurrentSpec, Spec
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
-from ferrule.models.decoder import DecoderSpec
+from ferrule.models.model import Model
 from ferrule.worker import prompt_scores, sampling
 
 logger = logging.getLogger(__name__)
@@ -24,14 +24,32 @@ def ran_out(error: Exception) -> bool:
     return typed or "can't allocate memory" in str(error)
 
 
-def working_bytes(spec: DecoderSpec, max_tokens: int, max_requests: int) -> int:
+def working_bytes(model: Model, max_tokens: int, max_requests: int) -> int:
     """A generous estimate of what steps need beside the weights and the cache."""
-    layer = spec.layers[0]
-    widths = 4 * spec.embedding.width + 2 * layer.qkv.out_features + 4 * layer.down.in_features
-    activations = max_tokens * widths * spec.embedding.dtype.itemsize
-    logits = max(max_requests, prompt_scores.SLICE) * spec.embedding.vocab_size * 4
-    tables = max_requests * spec.embedding.vocab_size * sampling.BYTES_A_TOKEN
+    sizes = model.sizes
+    widest = max(
+        (_numbers(op.spec) for op in model.operations() if op.layer is not None), default=0
+    )
+    activations = (
+        max_tokens * (8 * sizes.width + max(widest, 8 * sizes.width)) * sizes.dtype.itemsize
+    )
+    logits = max(max_requests, prompt_scores.SLICE) * sizes.vocab_size * 4
+    tables = max_requests * sizes.vocab_size * sampling.BYTES_A_TOKEN
     return activations + 4 * logits + tables
+
+
+def _numbers(spec: Spec) -> int:
+    """That an operation may hold for each token."""
+    match spec:
+        case LinearSpec():
+            return 4 * spec.out_features
+        case ExpertsSpec():
+            return spec.top_k * (4 * spec.inner + 3 * spec.width)
+        case LatentSpec():
+            return 4 * spec.heads * (spec.latent_size + spec.rope_size)
+        case RecurrentSpec():
+            return 8 * spec.in_features
+    return 0
 
 
 class Budget:

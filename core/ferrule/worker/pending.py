@@ -1,10 +1,12 @@
 """A step's results on their way from the device."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ferrule.backend import Platform, Sampled, TopLogprobs
-from ferrule.protocol import Finish, Logprobs, StepResult
+from ferrule.protocol import Finish, Ints, Logprobs, StepResult
 from ferrule.worker.prompt_scores import Span
 
 
@@ -18,6 +20,7 @@ class Pending:
         prompts: list[tuple[Span, TopLogprobs]],
         outputs: list[tuple[int, list[int]]],
         errors: dict[int, Finish],
+        routes: Callable[[], dict[int, tuple[int, Ints]]] | None,
     ) -> None:
         """`outputs` has, by index in the step, the lists to which a new token is appended."""
 
@@ -27,7 +30,7 @@ class Pending:
         self._token_ids = download(sampled.token_ids)
         self._logprobs = [download(tensor) for tensor in sampled.logprobs or ()]
         self._prompts = [(span, [download(t) for t in scores]) for span, scores in prompts]
-        self._outputs, self._errors = outputs, errors
+        self._outputs, self._errors, self._routes = outputs, errors, routes
         self._done: torch.Event = platform.module.Event()
         self._done.record()
         self._result: StepResult | None = None
@@ -40,7 +43,8 @@ class Pending:
                 output_ids.append(max(int(token_ids[index]), 0))
             logprobs = _on_host(self._logprobs) if self._logprobs else None
             prompts = {span.request.id: (span.first, _on_host(t)) for span, t in self._prompts}
-            self._result = StepResult(token_ids, logprobs, prompts, self._errors)
+            routes = self._routes() if self._routes else {}
+            self._result = StepResult(token_ids, logprobs, prompts, self._errors, routes)
         return self._result
 
 

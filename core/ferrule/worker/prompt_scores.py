@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ferrule.backend import Sampler, TopLogprobs
-from ferrule.models.decoder import Decoder
+from ferrule.models.model import Model
 from ferrule.protocol import Request, StepPlan
 
 SLICE = 256
@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
 
 class PromptScores:
-    def __init__(self, model: Decoder, sampler: Sampler) -> None:
+    def __init__(self, model: Model, sampler: Sampler) -> None:
         self._model, self._sampler = model, sampler
         self._wanted: dict[int, Request] = {}
 

@@ -12,14 +12,22 @@ from ferrule.worker.graphs import Graphs
 from ferrule.worker.guides import Guide, Guides
 from ferrule.worker.pending import Pending
 from ferrule.worker.prompt_scores import PromptScores
+from ferrule.worker.routes import RouteLog
 from ferrule.worker.segments import Segments
 from ferrule.worker.staging import Frame
 
 
 class Runner:
-    def __init__(self, segments: Segments, batch: Batch, graphs: Graphs, editors: edits.Editors):
+    def __init__(
+        self,
+        segments: Segments,
+        batch: Batch,
+        graphs: Graphs,
+        editors: edits.Editors,
+        routes: RouteLog | None,
+    ):
         self.segments, self.graphs = segments, graphs
-        self._batch, self._editors = batch, editors
+        self._batch, self._editors, self._routes = batch, editors, routes
         self._guides = Guides(segments.sampler.spec.vocab_size, segments.sampler.platform)
         self._prompts = PromptScores(segments.model, segments.sampler)
         self._previous: Pending | None = None
@@ -54,9 +62,12 @@ class Runner:
                     hidden = segments.last_rows(frame, hidden)
             sampled = self._finish(frame, hidden, editors, guides, errors)
 
-        frame.step.memo.clear()  # the frame is kept
+        frame.forget()  # the frame is kept
         outputs = [(i, each.output_ids) for kind in (editors, guides) for i, each in kind.items()]
-        self._previous = Pending(segments.sampler.platform, sampled, scores, outputs, errors)
+        routes = self._routes.collect(plan, frame) if self._routes else None
+        self._previous = Pending(
+            segments.sampler.platform, sampled, scores, outputs, errors, routes
+        )
         return self._previous
 
     def _finish(

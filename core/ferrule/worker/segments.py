@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ferrule.backend import Sampled, Sampler
-from ferrule.models.decoder import Decoder
+from ferrule.models.model import Model
 from ferrule.worker.sampling import SamplingState
 from ferrule.worker.staging import Frame, Staging
 
 
 @dataclass(frozen=True)
 class Segments:
-    model: Decoder
+    model: Model
     sampler: Sampler
     staging: Staging
     state: SamplingState
@@ -28,7 +28,7 @@ class Segments:
         return self.handover[: len(rows)].copy_(rows)
 
     def hidden(self, frame: Frame) -> Tensor:
-        return self.model(self.staging.token_ids(frame), frame.step)
+        return self.model(self.staging.token_ids(frame), frame.steps)
 
     def last_rows(self, frame: Frame, hidden: Tensor) -> Tensor:
         if frame.step.shape.decode:

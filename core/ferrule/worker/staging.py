@@ -1,6 +1,7 @@
 """Carries a step to the device: one buffer at a fixed address, filled by one upload."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ferrule.backend import AttentionBackend, Ints, Layout, Shape, Step
+from ferrule.backend import Ints, Layout, Platform, Shape, Step
 from ferrule.protocol import StepPlan
-from ferrule.worker.batch import Batch
+from ferrule.worker.batch import Batch, Lane
+from ferrule.worker.cache import Cache
 from ferrule.worker.sampling import Needs, SamplingState, Word
 
 _NONE = np.empty(0, np.int32)
@@ -25,11 +27,23 @@ _MAX_FRAMES = 4096
 class Frame:
     """The buffer, cut up for one shape of step."""
 
-    step: Step
+    steps: list[Step]
+    """One for each view of the cache."""
+    lanes: dict[Lane, Layout[Ints]]
     needs: Needs
-    host: dict[str, Ints]
-    device: dict[str, Tensor]
+    host: dict[Hashable, Ints]
+    device: dict[Hashable, Tensor]
     end: int
+
+    @property
+    def step(self) -> Step:
+        """For all that does not concern the cache."""
+        return self.steps[0]
+
+    def forget(self) -> None:
+        """Lets go of what layers have shared."""
+        for step in self.steps:
+            step.memo.clear()
 
 
 class Staging:
@@ -40,12 +54,17 @@ class Staging:
     """
 
     def __init__(
-        self, batch: Batch, sampling: SamplingState, attention: AttentionBackend, capacity: int
+        self,
+        batch: Batch,
+        sampling: SamplingState,
+        cache: Cache,
+        platform: Platform,
+        largest: Shape,
     ) -> None:
-        self._batch, self._sampling, self._attention = batch, sampling, attention
-        self._platform = attention.platform
+        self._batch, self._sampling, self._cache = batch, sampling, cache
+        self._platform = platform
         self._start = _aligned(batch.spare_row + 1)
-        self._host = np.zeros(self._start + capacity, np.int32)
+        self._host = np.zeros(self._start + self._capacity(largest), np.int32)
         self._device = torch.zeros(len(self._host), dtype=torch.int32, device=self._platform.device)
         self._newest = self._device[: self._start]
         self._frames: dict[tuple[Shape, Needs], Frame] = {}
@@ -60,9 +79,11 @@ class Staging:
     def upload(self, frame: Frame, plan: StepPlan = PADDING, rows: Ints = _NONE) -> None:
         """`rows` are those for which the plan's requests sample."""
         step, host, decodes = frame.step, frame.host, plan.num_decodes
-        step.memo.clear()
-        self._batch.lay_out(plan, step.shape, step.host)
-        self._attention.plan(step.shape, step.host, host["plan"])
+        frame.forget()
+        self._batch.lay_out(plan, step.shape, frame.lanes)
+        for i, (kernel, lane) in enumerate(self._cache.planners):
+            kernel.plan(step.shape, frame.lanes[lane], host["plan", i])
+        host["real_tokens"][0] = step.host.query_starts[len(plan.rows)]
         host["rows"][: len(rows)] = rows
         host["rows"][len(rows) :] = self._batch.spare_row
         self._sampling.write(
@@ -89,49 +110,58 @@ class Staging:
 
     def _cut(self, shape: Shape, needs: Needs) -> Frame:
         host, device, end = {}, {}, self._start
-        for name, size in parts(shape, self._attention).items():
+        for name, size in self._parts(shape).items():
             words = slice(end, end + math.prod(size))
-            host[name], device[name] = (
-                self._host[words].reshape(size),
-                self._device[words].view(size),
-            )
+            host[name] = self._host[words].reshape(size)
+            device[name] = self._device[words].view(size)
             end = _aligned(words.stop)
 
-        def layout(arrays: dict[str, Any]) -> dict[str, Any]:
-            return {name: arrays[name] for name in Layout.__dataclass_fields__}
+        def layout(arrays: dict[Hashable, Any], lane: Lane) -> dict[str, Any]:
+            own = {name: arrays[name, lane] for name in ("slots", "block_table")}
+            return {name: arrays[name] for name in ("positions", "query_starts", "lengths")} | own
 
         sampling = self._sampling.view(device["sampling"][:, : shape.requests], needs)
-        on_host = Layout(**layout(host))
-        step = Step(
-            **layout(device), shape=shape, host=on_host, plan=device["plan"], sampling=sampling
+        lanes = {view.lane: Layout(**layout(host, view.lane)) for view in self._cache.views}
+        steps = [
+            Step(
+                **layout(device, view.lane),
+                shape=shape,
+                host=lanes[view.lane],
+                plan=device["plan", view.plan],
+                sampling=sampling,
+                real_tokens=device["real_tokens"],
+            )
+            for view in self._cache.views
+        ]
+        return Frame(steps, lanes, needs, host, device, end)
+
+    def _parts(self, shape: Shape) -> dict[Hashable, tuple[int, ...]]:
+        tokens, requests = shape.tokens, shape.requests
+        parts: dict[Hashable, tuple[int, ...]] = {
+            "prompts": (tokens,),
+            "places": (tokens,),
+            "positions": (tokens,),
+            "query_starts": (requests + 1,),
+            "lengths": (requests,),
+            "last_tokens": (requests,),
+            "rows": (requests,),
+            "real_tokens": (1,),
+            "sampling": (len(Word), _aligned(requests)),
+        }
+        for lane, _ in self._cache.views:
+            parts["slots", lane] = (tokens,)
+            parts["block_table", lane] = (requests, self._batch.columns(lane[0], shape.context))
+        for i, (kernel, _) in enumerate(self._cache.planners):
+            parts["plan", i] = (kernel.plan_size(shape),)
+        return parts
+
+    def _capacity(self, largest: Shape) -> int:
+        """Words enough for any step that is no larger."""
+        decode = largest._replace(tokens=largest.requests, decode=True)
+        return max(
+            sum(_aligned(math.prod(size)) for size in self._parts(shape).values())
+            for shape in (largest, decode, decode._replace(shared_prefix=True))
         )
-        return Frame(step, needs, host, device, end)
-
-
-def parts(shape: Shape, attention: AttentionBackend) -> dict[str, tuple[int, ...]]:
-    tokens, requests = shape.tokens, shape.requests
-    return {
-        "prompts": (tokens,),
-        "places": (tokens,),
-        "positions": (tokens,),
-        "slots": (tokens,),
-        "query_starts": (requests + 1,),
-        "lengths": (requests,),
-        "last_tokens": (requests,),
-        "rows": (requests,),
-        "sampling": (len(Word), _aligned(requests)),
-        "block_table": (requests, -(-shape.context // attention.block_size)),
-        "plan": (attention.plan_size(shape),),
-    }
-
-
-def capacity_for(largest: Shape, attention: AttentionBackend) -> int:
-    """Words enough for any step that is no larger."""
-    decode = largest._replace(tokens=largest.requests, decode=True)
-    return max(
-        sum(_aligned(math.prod(size)) for size in parts(shape, attention).values())
-        for shape in (largest, decode, decode._replace(shared_prefix=True))
-    )
 
 
 def _aligned(words: int) -> int:

@@ -2,29 +2,31 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from ferrule.backend import Platform, Sampler, SamplerSpec, Shape
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError, describe
-from ferrule.models import weights
 from ferrule.models.checkpoint import Checkpoint
 from ferrule.models.choice import Chooser
-from ferrule.models.decoder import Decoder
-from ferrule.models.families import decoder_spec
+from ferrule.models.families import Dense
+from ferrule.models.registry import open_model
 from ferrule.processors import AdapterLogitsProcessor
 from ferrule.protocol import Limits
 from ferrule.worker import memory
 from ferrule.worker.batch import Batch
+from ferrule.worker.cache import Cache
 from ferrule.worker.edits import Editors
 from ferrule.worker.graphs import Graphs
+from ferrule.worker.routes import RouteLog
 from ferrule.worker.runner import Runner
 from ferrule.worker.sampling import Needs, SamplingState
 from ferrule.worker.segments import Segments
 from ferrule.worker.shapes import Shapes, round_up
-from ferrule.worker.staging import Staging, capacity_for
+from ferrule.worker.staging import Staging
+from ferrule.worker.vetting import vet
 
 logger = logging.getLogger(__name__)
 
@@ -32,20 +34,25 @@ logger = logging.getLogger(__name__)
 class Worker:
     """Making one chooses the kernels, and `start` loads them."""
 
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, platform: Platform) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        platform: Platform,
+        families: Mapping[str, type[Dense]] | None = None,
+    ) -> None:
         self.config, self.checkpoint, self.platform = config, checkpoint, platform
-        spec = decoder_spec(checkpoint, config.dtype, platform.dtypes)
-        if (config.max_model_len or 0) > spec.rope.max_length:
+        self.model = open_model(config, checkpoint, platform.dtypes, families or {})
+        sizes = self.model.sizes
+        if (config.max_model_len or 0) > sizes.max_length:
             raise FerruleError(
-                f"max_model_len={config.max_model_len} is more than the {spec.rope.max_length} "
+                f"max_model_len={config.max_model_len} is more than the {sizes.max_length} "
                 "tokens that the model was made for: lower it"
             )
         self.chooser = Chooser(platform)
-        self.model = Decoder(spec, self.chooser)
+        self.chooser.equip(self.model.operations())
         sampling = SamplerSpec(
-            dtype=spec.head.dtype,
-            vocab_size=spec.head.out_features,
-            logprobs_mode=config.logprobs_mode,
+            dtype=sizes.dtype, vocab_size=sizes.vocab_size, logprobs_mode=config.logprobs_mode
         )
         self.sampler = self.chooser.build("sampler", Sampler, sampling)
 
@@ -63,61 +70,63 @@ class Worker:
 
     def _start(self, processors: Sequence[type[AdapterLogitsProcessor]]) -> tuple[Runner, Limits]:
         config, platform, model = self.config, self.platform, self.model
+        budget = memory.Budget(config, platform)
+        budget.check_weights(model.weight_bytes)
+        model.load(config, self.checkpoint, self.chooser)
+        vet(model, self.checkpoint.name, platform)
+
         max_tokens = config.max_num_batched_tokens or platform.max_num_batched_tokens
         max_requests = config.max_num_seqs or platform.max_num_seqs
-        use_graphs = self.chooser.capturable and not config.enforce_eager
+        use_graphs = self.chooser.capturable and model.capturable and not config.enforce_eager
         backend = platform.graph_backend() if use_graphs else None
         max_padded = round_up(min(backend.max_tokens, max_tokens + max_requests)) if backend else 0
-
-        limits, padding_blocks = self._load(max_tokens, max_requests, max_padded)
+        cache = Cache(model.operations())
+        padding_blocks = cache.padding_blocks(max_padded)
+        working = memory.working_bytes(model, max_tokens + max_padded, max_requests)
+        room = budget.cache_bytes(model.weight_bytes, working + padding_blocks * cache.block_bytes)
+        limits = self._limits(cache, room // cache.block_bytes, max_tokens, max_requests)
         shapes = Shapes(max_padded, max_requests, limits.max_model_len)
-        rope = model.spec.rope.table(shapes.max_context, platform.device)
-        for layer in model.layers:
-            layer.attention.rope = rope
-            layer.attention.allocate(limits.num_blocks + padding_blocks)
+        cache.allocate(limits.num_blocks + padding_blocks, shapes.max_context, limits.max_model_len)
 
-        attention = model.layers[0].attention
         batch = Batch(limits, shapes.max_context, padding_blocks)
-        state = SamplingState(limits, platform.device)
-        largest = shapes.largest(max_tokens)
-        staging = Staging(batch, state, attention, capacity_for(largest, attention))
+        state, largest = SamplingState(limits, platform.device), shapes.largest(max_tokens)
+        staging = Staging(batch, state, cache, platform, largest)
         editors = Editors([cls(config, platform.device, platform.pin_memory) for cls in processors])
-        size, dtype = (largest.requests, model.spec.embedding.width), model.spec.embedding.dtype
+        size, dtype = (largest.requests, model.sizes.width), model.sizes.dtype
         handover = torch.empty(size, dtype=dtype, device=platform.device)
         segments = Segments(model, self.sampler, staging, state, handover)
-        runner = Runner(segments, batch, Graphs(backend, shapes, segments), editors)
+        routes = None
+        if config.enable_return_routed_experts:
+            routes = RouteLog(model, batch, limits, largest.tokens, platform)
+        runner = Runner(segments, batch, Graphs(backend, shapes, segments), editors, routes)
         if backend:
             self._warm_up(runner, shapes.every())
         return runner, limits
 
-    def _load(self, max_tokens: int, max_requests: int, max_padded: int) -> tuple[Limits, int]:
-        """Loads the weights, and sizes the cache by what they leave."""
-        config, model, device = self.config, self.model, self.platform.device
-        budget, size = memory.Budget(config, self.platform), weights.weight_bytes(model)
-        budget.check_weights(size)
-        if config.load_format == "dummy":
-            weights.load_weights(model, weights.Random(device), device)
-        else:
-            files = weights.Files(self.checkpoint, self.platform.pin_memory)
-            weights.load_weights(model, files, device)
-
-        block_size = model.layers[0].attention.block_size
-        block_bytes = sum(layer.attention.block_bytes for layer in model.layers)
-        padding_blocks = -(-max_padded // block_size)
-        working = memory.working_bytes(model.spec, max_tokens + max_padded, max_requests)
-        num_blocks = budget.cache_bytes(size, working + padding_blocks * block_bytes) // block_bytes
-        longest, cache_tokens = model.spec.rope.max_length, num_blocks * block_size
-        max_model_len = memory.fit_context(config.max_model_len, longest, cache_tokens)
+    def _limits(self, cache: Cache, num_blocks: int, max_tokens: int, max_requests: int) -> Limits:
+        config, sizes, size = self.config, self.model.sizes, cache.block_size
+        fitting = cache.longest_request(num_blocks, max_tokens, sizes.max_length)
+        max_model_len = memory.fit_context(config.max_model_len, sizes.default_length, fitting)
+        if sizes.default_length < sizes.max_length:
+            logger.warning(
+                "For a max_model_len over %d, the model has other RoPE factors, which then apply "
+                "to short requests too. It is %d now, and may be up to %d.",
+                *(sizes.default_length, max_model_len, sizes.max_length),
+            )
         logger.info(
             "%s on %s: %s of weights, and a KV cache of %d tokens.",
-            config.model,
-            self.platform.name,
-            memory.in_units(size),
-            cache_tokens,
+            *(config.model, self.platform.name, memory.in_units(self.model.weight_bytes)),
+            num_blocks * size,
         )
-        vocab_size = model.spec.embedding.vocab_size
-        limits = Limits(vocab_size, max_model_len, max_requests, max_tokens, block_size, num_blocks)
-        return limits, padding_blocks
+        return Limits(
+            sizes.vocab_size,
+            max_model_len,
+            max_requests,
+            max_tokens,
+            size,
+            num_blocks,
+            cache.groups,
+        )
 
     def _warm_up(self, runner: Runner, shapes: list[Shape]) -> None:
         """Compiles every kernel now, side by side, rather than each when a request needs it."""

@@ -35,13 +35,11 @@ class AscendAttention(PagedAttention):
             return "needs at most 256 heads, and at most 64 to each KV head"
         return refuse_norm(spec.qk_norm)
 
-    def allocate(self, num_blocks: int) -> None:
+    def allocate(self, num_blocks: int) -> tuple[Tensor, ...]:
         """Zeroed, since a kernel that reads whole tiles may multiply a masked slot by zero."""
         spec, device = self.spec, self.platform.device
         shape = (num_blocks, self.block_size, spec.kv_heads, spec.head_size)
-        self.keys = torch.zeros(shape, dtype=spec.dtype, device=device)
-        self.values = torch.zeros_like(self.keys)
-        self._mask = causal_mask(1, torch.int8, device)
+        return tuple(torch.zeros(shape, dtype=spec.dtype, device=device) for _ in range(2))
 
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """In float32: the operator wants one dtype, and a 16-bit table would lose accuracy."""
@@ -50,17 +48,14 @@ class AscendAttention(PagedAttention):
         return new_q.to(q.dtype).view(q.shape), new_k.to(k.dtype).view(k.shape)
 
     def write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
-        torch_npu.npu_scatter_pa_kv_cache(
-            k, v.contiguous(), self.keys, self.values, slots, cache_mode="Norm"
-        )
+        torch_npu.npu_scatter_pa_kv_cache(k, v.contiguous(), *self.cache, slots, cache_mode="Norm")
 
     def attend(self, q: Tensor, step: Step) -> Tensor:
         if not within_limits(step.shape):
             return super().attend(q, step)
         out, _ = torch_npu.npu_fused_infer_attention_score(
             q,
-            self.keys.flatten(2),
-            self.values.flatten(2),
+            *(cache.flatten(2) for cache in self.cache),
             input_layout="TND",
             num_heads=self.spec.heads,
             num_key_value_heads=self.spec.kv_heads,
@@ -68,7 +63,7 @@ class AscendAttention(PagedAttention):
             block_table=step.block_table,
             block_size=self.block_size,
             sparse_mode=3,  # causal, with the last query at the last key
-            atten_mask=self._mask,
+            atten_mask=causal_mask(1, torch.int8, q.device),
             **host_lengths(step),
         )
         return out

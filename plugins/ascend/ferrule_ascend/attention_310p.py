@@ -21,17 +21,16 @@ class Attention310P(PagedAttention):
             return "needs a head size that is a multiple of 16, up to 128"
         return refuse_norm(spec.qk_norm)
 
-    def allocate(self, num_blocks: int) -> None:
+    def allocate(self, num_blocks: int) -> tuple[Tensor, ...]:
         """Zeroed, since the mask is added to the scores and would leave a NaN standing."""
         spec, device = self.spec, self.platform.device
         shape = (num_blocks, spec.kv_heads * spec.head_size // _TILE, self.block_size, _TILE)
-        self.keys, self.values = (
+        return tuple(
             torch_npu.empty_with_format(
                 shape, dtype=spec.dtype, device=device, acl_format=torch_npu.Format.FRACTAL_NZ
             ).zero_()
             for _ in range(2)
         )
-        self._mask = causal_mask(-10000, spec.dtype, device)
 
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         if self.spec.head_size not in (64, 128):
@@ -42,14 +41,14 @@ class Attention310P(PagedAttention):
         return q.half(), k.half()
 
     def write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
-        torch_npu._npu_reshape_and_cache(k, v, self.keys, self.values, slots)
+        torch_npu._npu_reshape_and_cache(k, v, *self.cache, slots)
 
     def attend(self, q: Tensor, step: Step) -> Tensor:
         out = q.new_empty(q.shape)
         arguments = {
             "query": q,
-            "key_cache": self.keys,
-            "value_cache": self.values,
+            "key_cache": self.cache[0],
+            "value_cache": self.cache[1],
             "num_heads": self.spec.heads,
             "num_kv_heads": self.spec.kv_heads,
             "scale_value": self.spec.scale,
@@ -62,6 +61,6 @@ class Attention310P(PagedAttention):
         else:
             counts = torch.from_numpy(np.diff(step.host.query_starts))
             torch_npu._npu_paged_attention_splitfuse_v2(
-                **arguments, seq_len=counts, mask=self._mask
+                **arguments, seq_len=counts, mask=causal_mask(-10000, q.dtype, q.device)
             )
         return out

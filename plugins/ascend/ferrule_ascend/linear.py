@@ -23,8 +23,8 @@ class AscendLinear(Linear):
             return weights
         return weights | {"weight": torch_npu.npu_format_cast(weight, torch_npu.Format.FRACTAL_NZ)}
 
-    def norm(self, x: Tensor, spec: NormSpec) -> Tensor:
-        return rms_norm(x, self.norm_weight, spec)
+    def norm(self, x: Tensor, weight: Tensor, spec: NormSpec) -> Tensor:
+        return rms_norm(x, weight, spec)
 
     def swiglu(self, y: Tensor) -> Tensor:
         return torch_npu.npu_swiglu(y)

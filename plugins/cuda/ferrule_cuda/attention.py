@@ -45,7 +45,7 @@ class ClusterAttention(GpuAttention):
         self._launch.call_native(
             "decode",
             spec.dtype,
-            *(qkv, *self._norms(), self.rope, self.keys, self.values),
+            *(qkv, *self._norms(), self.rope, *self.cache),
             *(step.block_table, step.lengths, out, step.shape.requests, *self._heads),
             *(step.block_table.shape[1], self._window, self._scale, self._eps, *tile),
         )
@@ -71,8 +71,8 @@ class HopperAttention(ClusterAttention):
         self._launch.call_native(
             "prefill",
             self.spec.dtype,
-            *(qkv, self._norms()[0], self.rope, self.keys, self.values, step.block_table),
-            *(step.positions, step.plan[division.prefills], members, to, self.keys.shape[0]),
+            *(qkv, self._norms()[0], self.rope, *self.cache, step.block_table),
+            *(step.positions, step.plan[division.prefills], members, to, len(self.cache[0])),
             *(*self._heads, step.block_table.shape[1], self._scale, self._eps, blocks),
         )
 

@@ -41,10 +41,10 @@ class GpuAttention(AttentionBackend):
             return "takes at most 64 query heads for each KV head"
         return refuse_wide_dtype(spec)
 
-    def allocate(self, num_blocks: int) -> None:
+    def allocate(self, num_blocks: int) -> tuple[Tensor, ...]:
         spec = self.spec
         shape = (2, num_blocks * spec.kv_heads * self.block_size, spec.head_size)
-        self.keys, self.values = torch.empty(shape, dtype=spec.dtype, device=self.platform.device)
+        return torch.empty(shape, dtype=spec.dtype, device=self.platform.device).unbind()
 
     def plan_size(self, shape: Shape) -> int:
         return int(self._divide(shape).prefills.stop)
@@ -78,7 +78,7 @@ class GpuAttention(AttentionBackend):
         self._launch(
             heads.write_cache,
             (-(-step.shape.tokens // _WRITE_TOKENS) * self.spec.kv_heads,),
-            *(qkv, self._norms()[1], self.rope, self.keys, self.values),
+            *(qkv, self._norms()[1], self.rope, *self.cache),
             *(step.positions, step.slots, step.shape.tokens, self._eps),
             BT=_WRITE_TOKENS,
             **self._sizes,
@@ -90,12 +90,12 @@ class GpuAttention(AttentionBackend):
         tile, copiers = division.prefill, list[Any]((None, None))
         if self._launch.target.tensor_copies and self.spec.window is None:
             block = [tile.tokens, next_power_of_2(self.spec.head_size)]
-            copiers = [TensorDescriptor.from_tensor(x, block) for x in (self.keys, self.values)]
+            copiers = [TensorDescriptor.from_tensor(x, block) for x in self.cache]
         members = step.plan[division.members] if step.shape.shared_prefix else None
         self._launch(
             prefill.prefill,
             (division.num_prefills * self.spec.kv_heads,),
-            *(qkv, self._norms()[0], self.rope, self.keys, self.values, *copiers),
+            *(qkv, self._norms()[0], self.rope, *self.cache, *copiers),
             *(step.block_table, step.positions, step.plan[division.prefills], members, out, parts),
             *(step.block_table.shape[1], self._scale, self._eps),
             WINDOW=self.spec.window,
@@ -113,7 +113,7 @@ class GpuAttention(AttentionBackend):
         self._launch(
             decode.decode,
             (division.num_decodes * self.spec.kv_heads,),
-            *(qkv, *self._norms(), self.rope, self.keys, self.values),
+            *(qkv, *self._norms(), self.rope, *self.cache),
             *(step.block_table, step.plan[division.decodes], out, parts, step.block_table.shape[1]),
             *(self._window, self._scale, self._eps, int(division.num_prefills > 0)),
             *(tile.release, tile.prefetch_tiles),

@@ -1,56 +1,79 @@
-"""From a checkpoint's config to the specs of its decoder.
+"""Each family maps a checkpoint's config to the blocks of the one decoder.
 
-Each family declares the fields that it reads, with transformers' defaults. Importing transformers'
-own config classes would take longer than all the rest of a worker's start.
+It declares the fields that it reads, with transformers' defaults. Importing transformers' own
+config classes would take longer than all the rest of a worker's start.
+
+A package adds one by subclassing `Dense`, with the other names that are exported here.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from ferrule.models.blocks import Attention, Block, Latent, Mixture, Mlp, Recurrence
+from ferrule.models.families import (
+    deepseek,
+    ernie,
+    gemma,
+    glm,
+    gpt_oss,
+    granite,
+    hunyuan,
+    llama,
+    llama4,
+    mistral,
+    olmoe,
+    phi,
+    qwen,
+    qwen_moe,
+    qwen_next,
+)
+from ferrule.models.families.dense import Dense, Names, path
+from ferrule.models.families.sparse import MixtureNames, mixture
+from ferrule.models.operation import Operation, Source
+from ferrule.models.rope import Rope
 
-import torch
-
-from ferrule.checks import checked, read_record
-from ferrule.config import DType
-from ferrule.errors import FerruleError
-from ferrule.models.checkpoint import Checkpoint
-from ferrule.models.decoder import DecoderSpec
-from ferrule.models.families.dense import Dense
-from ferrule.models.families.llama import Llama
-from ferrule.models.families.mistral import Mistral
-from ferrule.models.families.qwen import Qwen2, Qwen3
+__all__ = [
+    "FAMILIES",
+    "Attention",
+    "Block",
+    "Dense",
+    "Latent",
+    "Mixture",
+    "MixtureNames",
+    "Mlp",
+    "Names",
+    "Operation",
+    "Recurrence",
+    "Rope",
+    "Source",
+    "mixture",
+    "path",
+]
 
 FAMILIES: dict[str, type[Dense]] = {
-    "llama": Llama,
-    "ministral": Mistral,
-    "mistral": Mistral,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
+    "deepseek_v2": deepseek.DeepseekV2,
+    "deepseek_v3": deepseek.DeepseekV3,
+    "ernie4_5": ernie.Ernie,
+    "ernie4_5_moe": ernie.ErnieMoe,
+    "gemma2": gemma.Gemma2,
+    "gemma3_text": gemma.Gemma3,
+    "glm": glm.Glm,
+    "glm4": glm.Glm4,
+    "glm4_moe": glm.Glm4Moe,
+    "gpt_oss": gpt_oss.GptOss,
+    "granite": granite.Granite,
+    "granitemoe": granite.GraniteMoe,
+    "granitemoehybrid": granite.GraniteHybrid,
+    "hunyuan_v1_dense": hunyuan.Hunyuan,
+    "hunyuan_v1_moe": hunyuan.HunyuanMoe,
+    "llama": llama.Llama,
+    "llama4_text": llama4.Llama4,
+    "ministral": mistral.Mistral,
+    "mistral": mistral.Mistral,
+    "mixtral": mistral.Mixtral,
+    "olmoe": olmoe.Olmoe,
+    "phi3": phi.Phi3,
+    "qwen2": qwen.Qwen2,
+    "qwen2_moe": qwen_moe.Qwen2Moe,
+    "qwen3": qwen.Qwen3,
+    "qwen3_moe": qwen_moe.Qwen3Moe,
+    "qwen3_next": qwen_next.Qwen3Next,
 }
-
-
-def decoder_spec(
-    checkpoint: Checkpoint, dtype: DType, dtypes: Sequence[torch.dtype]
-) -> DecoderSpec:
-    """`dtypes` are those that "auto" may pick on this platform."""
-    settings = checkpoint.settings
-    if dtype == "auto":
-        saved = f"torch.{settings.get('dtype') or settings.get('torch_dtype')}"
-        chosen = next((each for each in dtypes if str(each) == saved), dtypes[0])
-    elif (chosen := getattr(torch, dtype)) not in (torch.float32, *dtypes):
-        raise FerruleError(f"this device has no {dtype}: leave dtype at 'auto'")
-    try:
-        return read_record(_family(settings), settings).spec(chosen, settings)
-    except FerruleError as error:
-        raise FerruleError(f"cannot use the config.json of {checkpoint.name}: {error}") from None
-
-
-def _family(settings: dict[str, Any]) -> type[Dense]:
-    if (name := str(settings.get("model_type"))) not in FAMILIES:
-        raise FerruleError(f"model_type {name!r} is not one of {', '.join(FAMILIES)}")
-    heads = checked("architectures", settings.get("architectures"), list[str] | None) or [name]
-    generates = heads == [name] or any(head.endswith("ForCausalLM") for head in heads)
-    if not generates or settings.get("is_causal") is False:
-        raise FerruleError(f"{heads[0]} is not a causal language model, so it cannot generate")
-    if settings.get("quantization_config"):
-        raise FerruleError("quantization_config is not supported: use an unquantised checkpoint")
-    return FAMILIES[name]
+"""By the `model_type` of config.json."""

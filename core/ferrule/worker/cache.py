@@ -1,0 +1,137 @@
+"""Lays the caches of all layers over one pool of blocks.
+
+The layers of the first group, which see the furthest back, each allocate a cache, and a block is
+the same place in all of these. Every other layer borrows one, and uses other blocks of it. So
+memory goes wherever requests need it: to long contexts, to windows or to recurrent state.
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ferrule.backend import AttentionSpec, Cached, Paged, Recurrent, Spec
+from ferrule.errors import FerruleError
+from ferrule.models.operation import Operation
+from ferrule.models.rope import Rope
+from ferrule.protocol import CacheGroup, Reach
+from ferrule.worker.batch import Lane
+
+
+class View(NamedTuple):
+    """What sets one layer's step apart from another's."""
+
+    lane: Lane
+    plan: int
+
+
+class Cache:
+    def __init__(self, operations: Iterable[Operation]) -> None:
+        """Sets each operation's view."""
+        cached = [each for each in operations if isinstance(each.kernel, Cached)]
+        self._paged = [each for each in cached if isinstance(each.kernel, Paged)]
+        self._recurrent = [each for each in cached if isinstance(each.kernel, Recurrent)]
+        self.block_size: int = (self._paged[0].kernel if self._paged else Paged).block_size
+        self.views: list[View] = []
+        self.planners: list[tuple[Cached[Any], Lane]] = []
+        self._plans: dict[tuple[int, Spec], int] = {}
+
+        kernels = {each.spec: each.kernel for each in self._paged}
+        self._blocks = blocks = {spec: kernel.allocate(1) for spec, kernel in kernels.items()}
+        self._members = _by_reach(self._paged, blocks)
+        self._lenders = next(iter(self._members.values()), [])
+        # With no attention to borrow from, a block is one state of each recurrent layer.
+        self._planes = [part.nbytes for each in self._lenders for part in blocks[each.spec]] or [
+            4 * each.kernel.state_size for each in self._recurrent
+        ]
+        self.block_bytes = sum(self._planes)
+
+        groups: list[CacheGroup] = []
+        for reach, members in self._members.items():
+            groups.append(
+                CacheGroup(reach, lanes=self._seat(members, len(groups), len(self._lenders)))
+            )
+        if self._recurrent:
+            lanes = self._seat(self._recurrent, len(groups), len(self._planes))
+            largest = max(each.kernel.state_size for each in self._recurrent)
+            depth = -(-largest // (min(self._planes) // 4))
+            groups.append(CacheGroup(recurrent=True, lanes=lanes, depth=depth))
+        for each in self._paged:
+            if each.shares:
+                each.view = self._view(each, self.views[each.shares.view].lane)
+        self.groups = tuple(groups)
+
+    def padding_blocks(self, max_tokens: int) -> int:
+        """Padding has a slot for each token, but all its recurrent state is in one block."""
+        return -(-max_tokens // self.block_size) if self._paged else min(max_tokens, 1)
+
+    def longest_request(self, num_blocks: int, step_tokens: int, limit: int) -> int:
+        """That so many blocks can serve, up to a limit."""
+
+        def need(length: int) -> int:
+            return sum(g.most_blocks(length, self.block_size, step_tokens) for g in self.groups)
+
+        return bisect.bisect_right(range(1, limit + 1), num_blocks, key=need)
+
+    def allocate(self, num_blocks: int, max_context: int, max_model_len: int) -> None:
+        """Gives each kernel its cache and its RoPE table."""
+        caches = [each.kernel.allocate(num_blocks) for each in self._lenders]
+        for members in self._members.values():
+            for i, each in enumerate(members):
+                each.kernel.cache = caches[i % len(caches)]
+        tables: dict[Rope | None, Tensor] = {}
+        for each in self._paged:
+            if each.shares:
+                each.kernel.cache = each.shares.kernel.cache
+            if each.rope and each.rope not in tables:
+                device = each.kernel.platform.device
+                tables[each.rope] = each.rope.table(max_context, max_model_len, device)
+            each.kernel.rope = tables.get(each.rope)
+        parts = [part for cache in caches for part in cache]
+        for i, each in enumerate(self._recurrent):
+            if parts:
+                self._check_lendable(caches[0], num_blocks)
+                each.kernel.blocks = parts[i % len(parts)].view(num_blocks, -1).view(torch.float32)
+            else:
+                size, device = (num_blocks, each.kernel.state_size), each.kernel.platform.device
+                each.kernel.blocks = torch.empty(size, dtype=torch.float32, device=device)
+
+    def _check_lendable(self, cache: tuple[Tensor, ...], num_blocks: int) -> None:
+        lender = self._lenders[0]
+        for part, one in zip(cache, self._blocks[lender.spec], strict=True):
+            if not part.is_contiguous() or len(part) != num_blocks * len(one):
+                raise FerruleError(
+                    f"{type(lender.kernel).__name__} does not keep its blocks one after another, "
+                    "so this model's recurrent layers cannot share them: use another platform"
+                )
+
+    def _seat(self, members: list[Operation], group: int, per_lane: int) -> int:
+        """Returns the number of lanes that they fill."""
+        for i, each in enumerate(members):
+            each.view = self._view(each, (group, i // per_lane))
+        return -(-len(members) // per_lane)
+
+    def _view(self, operation: Operation, lane: Lane) -> int:
+        plan = self._plans.setdefault((lane[0], operation.spec), len(self.planners))
+        if plan == len(self.planners):
+            self.planners.append((operation.kernel, lane))
+        if (view := View(lane, plan)) not in self.views:
+            self.views.append(view)
+        return self.views.index(view)
+
+
+def _by_reach(
+    paged: list[Operation], blocks: dict[Spec, tuple[Tensor, ...]]
+) -> dict[Reach, list[Operation]]:
+    """The furthest first. Layers whose caches differ cannot borrow, and so all keep every token."""
+    alike = len({tuple(part.shape for part in block) for block in blocks.values()}) == 1
+    members = defaultdict(list)
+    for each in (each for each in paged if each.shares is None):
+        if alike and isinstance(each.spec, AttentionSpec):
+            members[Reach(each.spec.window, each.spec.chunk)].append(each)
+        else:
+            members[Reach()].append(each)
+    return dict(sorted(members.items(), key=lambda item: item[0].oldest(2**31 - 2)))
