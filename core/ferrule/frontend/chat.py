@@ -9,7 +9,7 @@ import msgspec
 
 from ferrule.checks import checked
 from ferrule.errors import FerruleError, describe
-from ferrule.frontend.habits import Habits
+from ferrule.frontend.habits import THOUGHT_KEYS, Habits
 from ferrule.frontend.prompts import PromptReader, Tokenization
 from ferrule.inputs import TokensPrompt
 from ferrule.tokens.tokenizer import Tokenizer
@@ -36,7 +36,8 @@ class Chats:
             raise FerruleError("a conversation is a list of one or more messages")
         try:
             conversation = habits.fit([_plain(message) for message in messages])
-            text = _render(self._reader.tokenizer, conversation, options)
+            tools = habits.fit_tools(options.get("tools"))
+            text = _render(self._reader.tokenizer, conversation, {**options, "tools": tools})
         except Exception as error:
             message = f"cannot render the messages: {describe(error)}"
             raise FerruleError(message, "messages") from None
@@ -85,7 +86,7 @@ def _render(tokenizer: Tokenizer, messages: list[Any], options: Mapping[str, Any
 
 
 def _plain(message: Message) -> dict[str, Any]:
-    """Templates take a message's content as one string, and a call's arguments as an object."""
+    """Templates take content as one string, arguments as an object, and a thought by any name."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise FerruleError("each message is a dictionary with a role and a content")
     calls, content = message.get("tool_calls"), message.get("content")
@@ -93,7 +94,11 @@ def _plain(message: Message) -> dict[str, Any]:
         raise FerruleError(f"a message of role {message['role']!r} needs a content")
     parts = content if isinstance(content, list) else [content or ""]
     plain = {**message, "content": "\n".join(map(_text_of, parts))}
-    if calls:
+    if thought := next(filter(None, map(message.get, THOUGHT_KEYS)), None):
+        plain |= dict.fromkeys(THOUGHT_KEYS, thought)
+    if not calls:
+        plain.pop("tool_calls", None)
+    else:
         plain["tool_calls"] = [{**call, "function": _parsed(call["function"])} for call in calls]
     return plain
 

@@ -11,13 +11,12 @@ Message = dict[str, Any]
 Render = Callable[[list[Message], list[Any] | None], str]
 """From messages and tools to a prompt, which is empty if the template raises."""
 
+THOUGHT_KEYS = "reasoning", "reasoning_content", "thinking"
+
 _MARK = "Zq7"
-_TOOL = {
-    "name": f"tool{_MARK}",
-    "description": "",
-    "parameters": {"type": "object", "properties": {}},
-}
-_TOOLS = [{"type": "function", "function": _TOOL}]
+_TOOL = {"name": f"tool{_MARK}", "parameters": {"type": "object", "properties": {}}}
+_UNDESCRIBED = [{"type": "function", "function": _TOOL}]
+_TOOLS = [{"type": "function", "function": _TOOL | {"description": ""}}]
 
 
 class Habits(NamedTuple):
@@ -30,23 +29,36 @@ class Habits(NamedTuple):
     wants_calls_without_content: bool = False
     wants_one_call: bool = False
     wants_short_ids: bool = False
+    wants_descriptions: bool = False
+    wants_thought_or_content: bool = False
+    """Beside calls."""
 
     @classmethod
     def of(cls, render: Render, source: str) -> Self:
         def shows(habits: Self, history: list[Message], times: int = 1) -> bool:
             return render(habits.fit(history), _TOOLS).count(f"said{_MARK}") >= times
 
-        late = [_says("user"), _says("assistant"), _says("system", f"said{_MARK}"), _says("user")]
+        def shows_late(role: str) -> bool:
+            history = [_says("user"), _says("assistant"), _says(role, f"said{_MARK}")]
+            return shows(cls(), [*history, _says("user")])
+
         plain = cls(
             shows_tools=f"tool{_MARK}" in render([_says("user")], _TOOLS),
-            drops_developer="developer" not in source,
-            drops_late_system=not shows(cls(), late),
+            drops_developer="developer" not in source or not shows_late("developer"),
+            drops_late_system=not shows_late("system"),
         )
         # The fewest changes first, until both calls of a turn show.
-        for changes in sorted(itertools.product((False, True), repeat=4), key=sum):
-            if shows(habits := cls(*plain[:3], *changes), _two_calls(), times=2):
-                return habits
-        return plain
+        changes = sorted(itertools.product((False, True), repeat=4), key=sum)
+        trials = (cls(*plain[:3], *each) for each in changes)
+        habits = next((each for each in trials if shows(each, _two_calls(), times=2)), plain)
+        wordy = _two_calls(content="text", **dict.fromkeys(THOUGHT_KEYS, "text"))
+        return habits._replace(
+            wants_descriptions=plain.shows_tools and not render([_says("user")], _UNDESCRIBED),
+            wants_thought_or_content=shows(habits, _two_calls()) and not shows(habits, wordy),
+        )
+
+    def fit_tools(self, tools: list[Any] | None) -> list[Any] | None:
+        return [_described(tool) for tool in tools] if tools and self.wants_descriptions else tools
 
     def fit(self, messages: list[Message]) -> list[Message]:
         if self.drops_developer:
@@ -63,6 +75,9 @@ class Habits(NamedTuple):
             message = message | {"tool_call_id": _short(message["tool_call_id"])}
         if calls := message.get("tool_calls"):
             message = message | {"tool_calls": [self._fit_call(call) for call in calls]}
+            if self.wants_thought_or_content and message.get("thinking") and message["content"]:
+                both = f"{message['thinking']}\n{message['content']}"
+                message |= dict.fromkeys(THOUGHT_KEYS, both) | {"content": ""}
             if self.wants_calls_without_content:
                 if message["content"]:
                     yield _says(message["role"], message["content"])
@@ -95,6 +110,14 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
         yield from results[len(calls) :]
 
 
+def _described(tool: Any) -> Any:
+    """transformers also takes Python functions, which it describes itself."""
+    if not isinstance(tool, dict) or "function" not in tool:
+        return tool
+    function = tool["function"]
+    return tool | {"function": function | {"description": function.get("description") or ""}}
+
+
 def _short(call_id: object) -> str:
     """Mistral's templates take nine letters or digits."""
     text = str(call_id)
@@ -106,9 +129,9 @@ def _says(role: str, content: str = "text") -> Message:
     return {"role": role, "content": content}
 
 
-def _two_calls() -> list[Message]:
+def _two_calls(**said: str) -> list[Message]:
     function = {"name": "f", "arguments": {"a": f"said{_MARK}"}}
     ids = "call_of_the_first", "call_of_the_second"
     calls = [{"id": id_, "type": "function", "function": function} for id_ in ids]
     results = [_says("tool") | {"tool_call_id": id_} for id_ in ids]
-    return [_says("user"), _says("assistant", "") | {"tool_calls": calls}, *results]
+    return [_says("user"), _says("assistant", "") | {"tool_calls": calls, **said}, *results]
