@@ -30,6 +30,14 @@ def assistant(tmp_path_factory):
     return assistant_checkpoint(tmp_path_factory.mktemp("assistant"))
 
 
+@pytest.fixture(scope="session")
+def harmonist(tmp_path_factory):
+    """The same, with a tokenizer and a template for Harmony."""
+    from tests.support.harmony import harmony_checkpoint
+
+    return harmony_checkpoint(tmp_path_factory.mktemp("harmonist"))
+
+
 @pytest.fixture
 def folder(tiny, tmp_path):
     """A copy of `tiny`, to be altered."""

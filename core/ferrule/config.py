@@ -16,7 +16,9 @@ logger = logging.getLogger(__name__)
 Policy = Literal["fcfs", "priority", "prefill_first"]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
-ReasoningParser = Literal["auto", "none", "deepseek_r1", "deepseek_v3", "glm45", "qwen3"]
+ReasoningParser = Literal[
+    "auto", "none", "deepseek_r1", "deepseek_v3", "glm45", "openai_gptoss", "qwen3"
+]
 
 # Options that only tune vLLM's insides.
 IGNORED = frozenset(

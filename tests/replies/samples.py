@@ -1,6 +1,6 @@
 """Each format in each of its spellings, and a way to parse a reply in pieces."""
 
-from ferrule.replies import Call, ReplyParser, Tool, choose_format
+from ferrule.replies import FALLBACK, Call, Layout, ReplyParser, Tagged, Tool, choose_format
 
 CALLS, END_CALLS, CALL, END_CALL, SEP = (
     f"<\uff5ctool\u2581{words}\uff5c>".replace(" ", "\u2581")
@@ -19,7 +19,10 @@ TOOLS = (Tool("add"), Tool("now"))
 
 def parse(pieces, format=None, thinking="off", tools=TOOLS, single=False):
     """The parts with neighbours of one kind merged, and whether the calls are whole."""
-    parser = ReplyParser(thinking, FORMATS.get(format, format), tools, single)
+    layout = (
+        format if isinstance(format, Layout) else Tagged(FORMATS.get(format, format or FALLBACK))
+    )
+    parser = ReplyParser(layout, thinking, tools if format else (), single)
     runs = []
     for part in [part for piece in pieces for part in parser.feed(piece)] + parser.finish():
         text = part.name if isinstance(part, Call) else part.text

@@ -44,7 +44,7 @@ class Model:
     eos_token_id, bos_token_id = EOS, None
 
     def __init__(self, format, special):
-        self.format = FORMATS[format]
+        self.format = FORMATS.get(format, format)
         markers = self.format.markers if special else ()
         self.ids = {marker: EOS + 1 + i for i, marker in enumerate(markers)}
         self.special_token_ids = [EOS, *self.ids.values()]

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ferrule.replies import Arguments, Call, ReplyParser, Text, Thought
+from ferrule.replies import Arguments, Call, ReplyParser, Tagged, Text, Thought
 from tests.replies.samples import CALL, CALLS, END_CALL, END_CALLS, FORMATS, SEP, TOOLS, parse
 
 ADD = [Call("add"), Arguments('{"n":  12}')]
@@ -71,7 +71,7 @@ def test_a_reply_that_stops_anywhere_is_whole_only_with_valid_arguments(format, 
 
 @pytest.mark.parametrize(("format", "text"), TWO_CALLS)
 def test_names_and_arguments_come_out_as_soon_as_they_are_written(format, text):
-    parser = ReplyParser("off", FORMATS[format], TOOLS)
+    parser = ReplyParser(Tagged(FORMATS[format]), "off", TOOLS)
     assert parser.feed(text[: text.index("12")]) == [Call("add"), Arguments('{"n":  ')]
     assert parser.feed("1") == [Arguments("1")]
 
@@ -162,7 +162,8 @@ def test_text_and_broken_calls_leave_the_calls_beside_them_alone(text, parts, wh
 
 
 def test_a_json_answer_streams_once_it_cannot_be_a_call():
-    assert ReplyParser("off", FORMATS["llama"], TOOLS).feed('{"age": 3') == [Text('{"age": 3')]
+    parser = ReplyParser(Tagged(FORMATS["llama"]), "off", TOOLS)
+    assert parser.feed('{"age": 3') == [Text('{"age": 3')]
 
 
 @pytest.mark.parametrize(("format", "text"), TWO_CALLS)

@@ -30,12 +30,23 @@ TEMPLATE = """\
 
 def assistant_checkpoint(folder, **config_overrides):
     """Its template takes `enable_thinking` as Qwen3's does, and `opens_thought` to act as R1's."""
+    return chatting_checkpoint(
+        folder,
+        TEMPLATE,
+        ["<think>", "</think>", "<tool_call>"],
+        ["</tool_call>"],
+        **config_overrides,
+    )
+
+
+def chatting_checkpoint(folder, template, added, special, **config_overrides):
+    """Its tokenizer has these tokens more, and the puppet's."""
     tiny_checkpoint(folder, **{"max_position_embeddings": 4096} | config_overrides)
     tokenizer = copy.deepcopy(byte_level_tokenizer())
-    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>"])
-    tokenizer.add_tokens(["</tool_call>"], special_tokens=True)
+    tokenizer.add_tokens(added)
+    tokenizer.add_tokens(special, special_tokens=True)
     tokenizer.add_tokens([f"<unused{i}>" for i in range(len(tokenizer), puppet.SAY)])
     tokenizer.add_tokens(puppet.MARKS)
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     return folder

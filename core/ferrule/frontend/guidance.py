@@ -2,38 +2,28 @@
 
 import functools
 from collections.abc import Set
-from typing import Literal
-
-import msgspec
 
 from ferrule.config import ReasoningParser
 from ferrule.errors import FerruleError, describe
 from ferrule.frontend.prompts import Prompt
+from ferrule.frontend.thoughts import thoughts_of
 from ferrule.protocol import Thinking
-from ferrule.replies import END_THINK, THINK
+from ferrule.replies import THINK
 from ferrule.sampling_params import SamplingParams
 from ferrule.tokens.grammars import Alphabet, Grammars
 from ferrule.tokens.structures import grammar_source
-from ferrule.tokens.tokenizer import Tokenizer, single_id
-
-Stage = Literal["off", "possible", "open"]
-
-_TAIL = 8
-"""A template's own `<think>` or `</think>` is among this many last tokens of a prompt."""
+from ferrule.tokens.tokenizer import Tokenizer
 
 
 class Guidance:
     def __init__(
         self, tokenizer: Tokenizer | None, parser: ReasoningParser, size: int, eos: Set[int]
     ) -> None:
-        self._tokenizer, self._parser, self._size, self._eos = tokenizer, parser, size, eos
-        self.marks = None if tokenizer is None or parser == "none" else _marks(tokenizer, size)
+        self.thoughts = thoughts_of(tokenizer, parser, size)
         """None if the model does not think."""
-        if parser not in ("auto", "none") and not self.marks:
-            raise FerruleError(
-                f"reasoning_parser={parser!r} needs {THINK} and {END_THINK} among the tokenizer's "
-                "added tokens: leave it out"
-            )
+        self._more_eos = self.thoughts.stop_ids - eos if self.thoughts else frozenset()
+        self._tokenizer, self._size, self._eos = tokenizer, size, eos | self._more_eos
+        self._is_named = parser != "auto"
 
     @functools.cached_property
     def grammars(self) -> Grammars:
@@ -48,40 +38,23 @@ class Guidance:
     def of(
         self, prompt: Prompt, params: SamplingParams, is_chat: bool
     ) -> tuple[str | None, Thinking | None]:
-        """Where nothing will part the thought from the answer, a grammar binds from the start."""
+        """Also adds to `params` the tokens that end a reply, if the checkpoint leaves any out."""
         budget, grammar = params.thinking_token_budget, None
-        if budget is not None and not self.marks:
-            message = f"thinking_token_budget needs a model that thinks in {THINK} tags"
+        if budget is not None and not self.thoughts:
+            message = f"thinking_token_budget needs a model that thinks, in {THINK} tags or Harmony"
             raise FerruleError(message, "thinking_token_budget")
-        if params.structured_outputs:
-            try:
+        try:
+            if params.structured_outputs:
                 self.grammars.check(grammar := grammar_source(params.structured_outputs))
-            except (FerruleError, UnicodeError) as error:
-                raise FerruleError(f"structured_outputs: {error}", "structured_outputs") from None
-        is_parted = is_chat or self._parser != "auto"
-        if not self.marks or (budget is None and not (grammar and is_parted)):
-            return grammar, None
-        stage = self.stage_after(prompt)
-        thinking = msgspec.structs.replace(self.marks, is_open=stage == "open", budget=budget)
-        return grammar, None if stage == "off" else thinking
-
-    def stage_after(self, prompt: Prompt) -> Stage:
-        """Whether the prompt has closed a thought, has opened one, or leaves that to the model."""
-        if not self.marks or self._tokenizer is None:
-            return "off"
-        ending = self._tokenizer.decode(prompt.as_list[-_TAIL:]).rstrip()
-        return (
-            "open"
-            if ending.endswith(THINK)
-            else "off"
-            if ending.endswith(END_THINK)
-            else "possible"
-        )
-
-
-def _marks(tokenizer: Tokenizer, vocab_size: int) -> Thinking | None:
-    start, end = single_id(tokenizer, THINK), single_id(tokenizer, END_THINK)
-    if start is None or end is None or max(start, end) >= vocab_size:
-        return None
-    spellings = (tokenizer.encode(gap, add_special_tokens=False) for gap in ("\n", "\n\n"))
-    return Thinking(start, end, tuple({ids[-1] for ids in spellings}))
+            thinking = None
+            if self.thoughts and (grammar or budget is not None):
+                is_parted = is_chat or self._is_named
+                grammar, thinking = self.thoughts.guide(prompt.as_list, grammar, budget, is_parted)
+                if grammar:
+                    self.grammars.check(grammar)
+        except (FerruleError, UnicodeError) as error:
+            field = "structured_outputs" if params.structured_outputs else "thinking_token_budget"
+            raise FerruleError(f"{field}: {error}", field) from None
+        if self._more_eos and (grammar or not params.ignore_eos):
+            params.stop_token_ids = [*(params.stop_token_ids or ()), *self._more_eos]
+        return grammar, thinking

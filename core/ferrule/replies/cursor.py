@@ -38,14 +38,19 @@ class Cursor:
             yield
         return self.text[self.at : self.at + count]
 
-    def take(self, literal: str) -> Reading[bool]:
-        """Passes over `literal` if it comes next."""
+    def sees(self, literal: str) -> Reading[bool]:
+        """Whether `literal` comes next."""
         while not self.text.startswith(literal, self.at):
             if self.ended or not self.ends_within(literal):
                 return False
             yield
-        self.advance(len(literal))
         return True
+
+    def take(self, literal: str) -> Reading[bool]:
+        """Passes over `literal` if it comes next."""
+        if found := (yield from self.sees(literal)):
+            self.advance(len(literal))
+        return found
 
     def span(self, run: re.Pattern[str]) -> Reading[str]:
         """Passes over a run of characters. The pattern has the form `[...]*`."""

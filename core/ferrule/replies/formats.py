@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from ferrule.errors import FerruleError
 from ferrule.replies.cursor import Reading
+from ferrule.replies.harmony import Harmony
 from ferrule.replies.reader import BARE_NAME, NotACallError, Reader
 from ferrule.replies.tool_format import ToolFormat
 
@@ -178,14 +179,19 @@ FALLBACK: ToolFormat = Hermes()
 def choose_format(
     name: str, template: str, extra: Sequence[type[ToolFormat]] = ()
 ) -> ToolFormat | None:
-    """The format of that name or, for "auto", the first that fits, if any. `extra` come first."""
+    """The format of that name or, for "auto", the first that fits, if any. `extra` come first.
+
+    Harmony's name gives none, as that is the layout of a whole reply.
+    """
+    if name in Harmony.names:
+        return None
     formats = (*extra, *FORMATS)
     if name == "auto":
         return next((cls(template) for cls in formats if cls.fits(template)), None)
     for cls in formats:
         if name in cls.names:
             return cls(template)
-    known = ", ".join(sorted({known for cls in formats for known in cls.names}))
+    known = ", ".join(sorted({*Harmony.names, *(each for cls in formats for each in cls.names)}))
     raise FerruleError(f"ferrule has no tool call parser {name!r}: use auto or one of {known}")
 
 

@@ -11,6 +11,8 @@ from ferrule.replies.reader import ARGUMENT_KEYS
 from ferrule.replies.tool_format import ToolFormat
 
 Schema = dict[str, Any]
+Otherwise = Literal["text"] | Schema | None
+"""What a model may write in place of calls."""
 
 _SPACE = r"[\x20\x0A\x0D\x09]"
 _BOUNDED_SPACE = _SPACE + "{1,20}"
@@ -22,15 +24,10 @@ def calls_grammar(
     tools: Sequence[Tool],
     *,
     single: bool,
-    otherwise: Literal["text"] | Schema | None,
+    otherwise: Otherwise,
     token_id: Callable[[str], int | None],
 ) -> str:
-    """Lark text for calls of these tools in the format's own spelling: exactly one if `single`.
-
-    `otherwise` is what the model may write instead: nothing, JSON of a schema, or "text", which
-    may also lead up to calls. With "text", only the schemas of strict tools bind. `token_id` gives
-    a marker's id if it is a special token.
-    """
+    """As `Layout.calls_grammar`, for calls within text, in the format's own spelling."""
     if not tools:
         raise FerruleError("a tool call needs at least one tool")
     special = {mark: id_ for mark in format.markers if (id_ := token_id(mark)) is not None}
@@ -39,19 +36,19 @@ def calls_grammar(
         return _spelled(text, special)
 
     def call(index: int, tool: Tool) -> str:
-        schema = _arguments(tool) if tool.strict or otherwise != "text" else {"type": "object"}
+        schema = arguments_schema(tool, otherwise)
         if format.bare and isinstance(otherwise, dict):
-            return _json(_call_object(tool.name, schema), tool.strict)
+            return json_rule(_call_object(tool.name, schema), tool.strict)
         if format.bare and otherwise == "text":
-            return f'HEAD_{index} {_json(schema, tool.strict)} "}}"'
+            return f'HEAD_{index} {json_rule(schema, tool.strict)} "}}"'
         head, tail = format.spell(tool.name)
-        return f"{spelled(head)} {_json(schema, tool.strict)} {spelled(tail)}"
+        return f"{spelled(head)} {json_rule(schema, tool.strict)} {spelled(tail)}"
 
     opener = spelled(format.opener)
     if otherwise == "text":
         rules = _text_rules(format, tools, opener, format.opener in special)
     else:
-        answer = "" if otherwise is None else f" | {_json(otherwise)}"
+        answer = "" if otherwise is None else f" | {json_rule(otherwise)}"
         rules = [f"start: SPACE? ({opener}{'?' if format.bare else ''} calls{answer})"]
     more = "" if single else f"({spelled(format.between)} call)*"
     rules += [
@@ -70,7 +67,7 @@ def _text_rules(
     free = "ANY & ~(BARE_CALL ANY)" if format.bare else "ANY"
     rules = [
         "start: TEXT? | lead calls" + (" | calls" if format.bare else ""),
-        f"TEXT: /(?s:.+)/ & FREE & ~(ANY {_quoted(format.opener)} ANY)",
+        f"TEXT: /(?s:.+)/ & FREE & ~(ANY {quoted(format.opener)} ANY)",
         f"lead: TEXT? {opener}" if opener_is_special else f"lead[lazy]: FREE {opener}",
         f"FREE: {free}",
         "ANY: /(?s:.*)/",
@@ -81,7 +78,7 @@ def _text_rules(
 def _bare_rules(tools: Sequence[Tool]) -> list[str]:
     """`BARE_CALL` is each start that the parser takes for a call's. A call's head is one lexeme,
     which runs on past the point at which it can no longer be free text."""
-    names = [_quoted(json.dumps(tool.name, ensure_ascii=False)) for tool in tools]
+    names = [quoted(json.dumps(tool.name, ensure_ascii=False)) for tool in tools]
     keys = "|".join(ARGUMENT_KEYS)
     return [
         f'BARE_CALL: GAP "{{" GAP ("," GAP)? (/"({keys})"/ | NAME_MEMBER | TYPE_MEMBER)',
@@ -94,7 +91,9 @@ def _bare_rules(tools: Sequence[Tool]) -> list[str]:
     ]
 
 
-def _arguments(tool: Tool) -> Schema:
+def arguments_schema(tool: Tool, otherwise: Otherwise) -> Schema:
+    if otherwise == "text" and not tool.strict:
+        return {"type": "object"}
     if not tool.parameters:
         return _NO_ARGUMENTS
     kind = tool.parameters.get("type", "object")
@@ -117,7 +116,7 @@ def _call_object(name: str, arguments: Schema) -> Schema:
     }
 
 
-def _json(schema: Schema, is_strict: bool = True) -> str:
+def json_rule(schema: Schema, is_strict: bool = True) -> str:
     """Unless it is strict, a keyword that cannot be enforced is passed over, not refused.
 
     A schema's own options are replaced whole, since several of them can add white space.
@@ -128,9 +127,9 @@ def _json(schema: Schema, is_strict: bool = True) -> str:
 
 def _spelled(text: str, special: dict[str, int]) -> str:
     pieces = re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
-    return " ".join(f"<[{special[p]}]>" if p in special else _quoted(p) for p in pieces if p)
+    return " ".join(f"<[{special[p]}]>" if p in special else quoted(p) for p in pieces if p)
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     """As a string of JSON, which is also one of Lark."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -69,12 +69,14 @@ class Choice:
         parts = parser.feed(new.text)
         if new.finish_reason:
             parts += parser.finish()
+        if parts and not self.num_thought_tokens and type(parts[0]) is not Thought:
+            self._thought_end = None  # only a reply that begins with a thought counts one
         for part in parts:
             if type(part) is Call:
                 self._has_called = True
             elif type(part) is Thought and self._thought_end is not None:
                 self.num_thought_tokens = self.num_tokens
-        if self._thought_end in new.token_ids:
+        if self.num_thought_tokens and self._thought_end in new.token_ids:
             after = len(new.token_ids) - new.token_ids.index(self._thought_end) - 1
             self.num_thought_tokens, self._thought_end = self.num_tokens - after, None
         return parts

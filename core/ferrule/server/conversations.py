@@ -10,11 +10,9 @@ from ferrule.checks import checked
 from ferrule.errors import FerruleError, describe
 from ferrule.frontend.chat import source_of
 from ferrule.frontend.intake import Intake
+from ferrule.frontend.thoughts import Channels
 from ferrule.inputs import TokensPrompt
-from ferrule.replies import (
-    FALLBACK,
-    ToolFormat,
-)
+from ferrule.replies import FALLBACK, Harmony, Layout, Tagged, ToolFormat
 from ferrule.server.config import ServiceConfig
 from ferrule.server.job import Chat, Message
 from ferrule.server.tools import Calls, check_tools
@@ -35,6 +33,13 @@ class Conversations:
         tokenizer = intake.tokenizer
         self.template = source_of(tokenizer, template)
         self.format = self._choose(self.template)
+        self.is_harmony = isinstance(intake.guidance.thoughts, Channels)
+        name = config.tool_call_parser
+        if name != "auto" and (name in Harmony.names) != self.is_harmony:
+            raise FerruleError(
+                f"tool_call_parser={name!r} does not suit a model that is "
+                f"{'' if self.is_harmony else 'not '}read as Harmony: leave it out"
+            )
         self._reserved = {"messages"}
         if tokenizer is not None:
             self._reserved.update(inspect.signature(tokenizer.apply_chat_template).parameters)
@@ -67,15 +72,20 @@ class Conversations:
         """None if no tool may be called."""
         if not chat.tools or chat.tool_choice == "none":
             return None
-        template = self._own_template(chat)
-        format = self._choose(template) if template else self.format
-        if not format and chat.tool_choice == "auto":
+        if chat.tool_choice == "auto" and not (self.is_harmony or self._format(chat)):
             raise FerruleError(
                 "tool_choice='auto' needs a model whose chat template writes tool calls in a known "
                 "format: require a call or name the tool, or start with --tool-call-parser",
                 "tool_choice",
             )
-        return Calls(chat, format or FALLBACK, self._intake)
+        return Calls(chat, self.layout(chat), self._intake)
+
+    def layout(self, chat: Chat) -> Layout:
+        return Harmony() if self.is_harmony else Tagged(self._format(chat) or FALLBACK)
+
+    def _format(self, chat: Chat) -> ToolFormat | None:
+        template = self._own_template(chat)
+        return self._choose(template) if template else self.format
 
     def _own_template(self, chat: Chat) -> str | None:
         template = chat.template or chat.template_kwargs.get("chat_template")
@@ -109,8 +119,5 @@ def read_template(given: str | None) -> str | None:
 
 
 def _without_blanks(message: Message) -> dict[str, Any]:
-    """Templates test whether a key is there, and have two names for a thought."""
-    plain = {key: value for key, value in message.items() if value is not None and value != []}
-    if thought := plain.get("reasoning") or plain.get("reasoning_content"):
-        plain |= {"reasoning": thought, "reasoning_content": thought}
-    return plain
+    """Templates test whether a key is there."""
+    return {key: value for key, value in message.items() if value is not None and value != []}

@@ -10,8 +10,8 @@ from ferrule.errors import FerruleError
 from ferrule.frontend.generation import Generation
 from ferrule.frontend.intake import Intake
 from ferrule.frontend.prompts import Tokenization
-from ferrule.replies import END_THINK, THINK, ReplyParser
-from ferrule.sampling_params import SamplingParams
+from ferrule.replies import ReplyParser
+from ferrule.sampling_params import SamplingParams, StructuredOutputsParams
 from ferrule.server.answer import Choice
 from ferrule.server.conversations import Conversations
 from ferrule.server.job import MAX_LOGPROBS, MAX_PARAMS_BYTES, MAX_SAMPLES, Chat, Job
@@ -19,6 +19,8 @@ from ferrule.tokens.detokenizer import Vocabulary
 from ferrule.tokens.tokenizer import single_id, special_ids
 
 Prepared = tuple[list[Generation], list[Choice]]
+
+_ANY_ANSWER = StructuredOutputsParams(regex="(?s:.*)")
 
 
 class Preparer:
@@ -40,13 +42,18 @@ class Preparer:
         return generations, [Choice(index, each) for index, each in enumerate(completions)]
 
     def _for_chat(self, job: Job, chat: Chat, params: SamplingParams) -> Prepared:
-        guidance = self._intake.guidance
+        thoughts, layout = self._intake.guidance.thoughts, self._conversations.layout(chat)
         prompt = self._conversations.prompt(chat, job.tokenization)
         if calls := self._conversations.calls(chat):
             params.structured_outputs = calls.form(params.structured_outputs)
-        if guidance.marks and chat.thought_budget is not None:
+        if thoughts and chat.thought_budget is not None:
             params.thinking_token_budget = chat.thought_budget
-        text = self._text_keeping(THINK, END_THINK, *(calls.format.markers if calls else ()))
+        if not layout.heeds_prompt:
+            if chat.tools and not calls:
+                params.structured_outputs = params.structured_outputs or _ANY_ANSWER
+            if chat.thinks is False:
+                params.thinking_token_budget = 0
+        text = self._text_keeping(*layout.markers, *(layout.call_markers if calls else ()))
         try:
             (generation,) = self._check(job, [prompt], params, text)
         except FerruleError as error:
@@ -54,13 +61,13 @@ class Preparer:
                 calls.blame_a_tool()
             raise
 
-        stage = guidance.stage_after(generation.prompt)
-        thought_end = guidance.marks.end_id if guidance.marks and stage != "off" else None
+        stage = thoughts.stage_after(generation.prompt.as_list) if thoughts else "off"
+        thought_end = thoughts.end_id if thoughts and stage != "off" else None
 
         def parser() -> ReplyParser | None:
             if calls:
-                return ReplyParser(stage, calls.format, calls.tools, calls.is_single)
-            return None if stage == "off" else ReplyParser(stage, None)
+                return ReplyParser(layout, stage, calls.tools, calls.is_single)
+            return ReplyParser(layout, stage) if thoughts else None
 
         samples = enumerate(generation.completions)
         return [generation], [Choice(i, each, parser(), thought_end) for i, each in samples]

@@ -94,7 +94,9 @@ def _summary(
     limits, keys, waiting = loaded.limits, len(api_keys(http)), service.config.max_queued_requests
     reach = "this machine only" if listener.is_local(bound) else "anyone who can reach the address"
     tools = f"{chats.format.names[0]} format" if chats.format else "only if required or named"
-    thoughts = "in <think> tags" if service.intake.guidance.marks else "none"
+    thoughts = "in <think> tags" if service.intake.guidance.thoughts else "none"
+    if chats.is_harmony:
+        tools = thoughts = "Harmony format"
     lines = {
         "Model": ", ".join(service.names),
         "Device": f"{loaded.platform}, in {loaded.dtype}",

@@ -2,11 +2,11 @@
 
 import json
 import reprlib
-from typing import Any, Literal
 
 from ferrule.errors import FerruleError
 from ferrule.frontend.intake import Intake
-from ferrule.replies import Tool, ToolFormat, calls_grammar
+from ferrule.replies import Layout, Tool
+from ferrule.replies.grammar import Otherwise
 from ferrule.sampling_params import StructuredOutputsParams
 from ferrule.server.job import Chat, Named
 from ferrule.tokens.structures import check_schema, enforceable, grammar_source, schema_of
@@ -31,8 +31,8 @@ def check_tools(chat: Chat) -> None:
 class Calls:
     """Those that one reply may make, and how it writes them."""
 
-    def __init__(self, chat: Chat, format: ToolFormat, intake: Intake) -> None:
-        self.format, self._intake, self._functions = format, intake, chat.tools
+    def __init__(self, chat: Chat, layout: Layout, intake: Intake) -> None:
+        self._layout, self._intake, self._functions = layout, intake, chat.tools
         named = chat.tool_choice.name if isinstance(chat.tool_choice, Named) else None
         self.tools = [
             Tool(f["name"], enforceable(f.get("parameters") or {}), bool(f.get("strict")))
@@ -44,8 +44,7 @@ class Calls:
 
     def notice(self) -> str:
         """For a template that would leave the model to guess at the tools."""
-        format, (head, tail) = self.format, self.format.spell("NAME")
-        call = f'{format.opener}{format.before}{head}{{"PARAMETER": "VALUE"}}{tail}{format.after}'
+        call = self._layout.spell_call("NAME", '{"PARAMETER": "VALUE"}')
         listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in self._functions)
         return f"You can call these tools:\n{listed}\n\nTo call one, write:\n{call}\n"
 
@@ -69,15 +68,9 @@ class Calls:
                 message = f"in tools, the parameters of {tool.name!r}: {error}"
                 raise FerruleError(message, "tools") from None
 
-    def _grammar(
-        self, tools: list[Tool], otherwise: Literal["text"] | dict[str, Any] | None
-    ) -> StructuredOutputsParams:
-        lark = calls_grammar(
-            self.format,
-            tools,
-            single=self.is_single,
-            otherwise=otherwise,
-            token_id=self._special_id,
+    def _grammar(self, tools: list[Tool], otherwise: Otherwise) -> StructuredOutputsParams:
+        lark = self._layout.calls_grammar(
+            tools, single=self.is_single, otherwise=otherwise, token_id=self._special_id
         )
         return StructuredOutputsParams(grammar=lark)
 
