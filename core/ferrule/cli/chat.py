@@ -3,15 +3,17 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from ferrule.cli.flags import MODEL_HELP, engine_flags, load
 from ferrule.cli.terminal import complain, note, printable
-from ferrule.config import EngineConfig
+from ferrule.config import EngineConfig, ReasoningParser
 from ferrule.errors import FerruleError
+from ferrule.frontend.thoughts import Channels, thoughts_of
+from ferrule.replies import Harmony, Part, ReplyParser, Text, Thought
 from ferrule.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -44,8 +46,9 @@ def chat(
     }
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     SamplingParams(**given)  # refuses a bad value before the model loads
-    llm = load(EngineConfig.from_options(model=model, **options))
-    conversation = Conversation(llm, _params(llm, given), system_prompt)
+    config = EngineConfig.from_options(model=model, **options)
+    llm = load(config)
+    conversation = Conversation(llm, _params(llm, given), system_prompt, config.reasoning_parser)
     if prompt is None:
         _converse(conversation)
     else:
@@ -53,30 +56,64 @@ def chat(
 
 
 class Conversation:
-    def __init__(self, llm: "LLM", params: SamplingParams, system_prompt: str | None) -> None:
+    def __init__(
+        self, llm: "LLM", params: SamplingParams, system_prompt: str | None, parser: ReasoningParser
+    ) -> None:
         self._llm, self._params = llm, params
         self._opening = [_message("system", system_prompt)] if system_prompt is not None else []
         self.turns: list[dict[str, str]] = []
         llm.render([*self._opening, _message("user", "Hello")])  # can this model chat at all?
+        thoughts = thoughts_of(llm.get_tokenizer(), parser, llm.limits.vocab_size)
+        self._channels = thoughts if isinstance(thoughts, Channels) else None
+        """Unlike tags, Harmony's headers can be neither read by a person nor sent back."""
+        params.skip_special_tokens = not self._channels
 
     def answer(self, text: str) -> None:
         """Prints the answer as it comes. A turn is remembered as far as it got, if it began."""
         question = _message("user", text)
         prompt = self._llm.render([*self._opening, *self.turns, question])
-        pieces = []
+        parser, screen = None, _Screen()
+        if self._channels:
+            parser = ReplyParser(Harmony(), self._channels.stage_after(prompt["prompt_token_ids"]))
+        news = None
         try:
             for output in self._llm.stream(prompt, self._params):
                 (news,) = output.outputs
-                pieces.append(news.text)
-                print(printable(news.text), end="", flush=True)
+                screen.show(parser.feed(news.text) if parser else [Text(news.text)])
+            screen.show(parser.finish() if parser else [])
         finally:
-            if pieces:
-                self.turns += [question, _message("assistant", "".join(pieces))]
+            screen.end_thought()
+            if news:
+                self.turns += [question, _message("assistant", "".join(screen.answer))]
                 print(flush=True)
+        assert news
         if news.finish_reason == "error":
             raise FerruleError(f"the answer ended early: {news.stop_reason}")
         if news.finish_reason == "length":
             note("The answer was cut off by max_tokens or max_model_len.")
+
+
+class _Screen:
+    """Prints an answer, and a thought apart from the results."""
+
+    def __init__(self) -> None:
+        self.answer: list[str] = []
+        self._is_in_thought = False
+
+    def show(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            if isinstance(part, Thought):
+                self._is_in_thought = True
+                print(printable(part.text), end="", file=sys.stderr, flush=True)
+            elif isinstance(part, Text):
+                self.end_thought()
+                self.answer.append(part.text)
+                print(printable(part.text), end="", flush=True)
+
+    def end_thought(self) -> None:
+        if self._is_in_thought:
+            self._is_in_thought = False
+            note("\n")
 
 
 def _converse(conversation: Conversation) -> None:
