@@ -55,8 +55,9 @@ def test_yarn_takes_its_optional_settings(tmp_path, options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_field_that_is_left_out_has_the_default_that_transformers_gives_it(family):
     theirs = vars(type(AutoConfig.for_model(family))).get("__dataclass_fields__")
+    unread = {"num_key_value_heads"} if family.startswith("deepseek") else set()
     for field in msgspec.structs.fields(FAMILIES[family]):
-        if not field.required and field.name in theirs:
+        if not field.required and field.name in theirs and field.name not in unread:
             assert field.default == theirs[field.name].default, field.name
 
 

@@ -1,140 +1,22 @@
-"""The engine and its scheduler, over an executor that simulates what the KV blocks hold."""
+"""The engine and its scheduler, on a simulated device."""
 
 import itertools
-import zlib
-from collections import defaultdict
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ferrule import SamplingParams
-from ferrule.config import EngineConfig
-from ferrule.engine.engine import Engine
-from ferrule.protocol import Finish, Limits, Request, StepResult
+from ferrule.protocol import CacheGroup, Reach
+from tests.support.simulation import EOS, VOCAB_SIZE, Simulation, answer_to
 
-VOCAB_SIZE, EOS = 24, 0
 POLICIES = ["fcfs", "priority", "prefill_first"]
-
-
-def next_token(token_ids):
-    return zlib.crc32(bytes(token_ids)) % VOCAB_SIZE
-
-
-def answer_to(request):
-    token_ids = request.prompt.tolist()
-    while len(token_ids) < request.max_length:
-        token_ids.append(next_token(token_ids))
-        if token_ids[-1] in request.eos_token_ids:
-            break
-    return token_ids[len(request.prompt) :]
-
-
-class SimulatedDevice:
-    """A slot holds all that shaped it, and each step checks every slot that it would attend to."""
-
-    def __init__(self, limits):
-        self.limits = limits
-        self.steps = []
-        """For each step, the tokens that it computed by request id."""
-        self.admissions = defaultdict(list)
-        """The steps at which each request was admitted."""
-        self.doomed = set()
-        """These fail at their next step, as if a logits processor had raised."""
-        self._rows, self._slots = {}, {}
-
-    def submit(self, plan):
-        assert len(set(plan.rows)) == len(plan.rows) <= self.limits.max_num_seqs
-        assert plan.counts.min() >= 1
-        assert plan.counts.sum() <= self.limits.max_num_batched_tokens
-        self._update(plan)
-        rows = [self._rows[row] for row in plan.rows]
-        spans = list(zip(rows, plan.starts, plan.starts + plan.counts, strict=True))
-        assert all(start + 1 == len(row.token_ids) for row, start, _ in spans[: plan.num_decodes])
-        self.steps.append({row.request.id: end - start for row, start, end in spans})
-
-        writes = [self._entry(row, i) for row, start, end in spans for i in range(start, end)]
-        assert len(dict(writes)) == len(writes), "two tokens share a slot"
-        self._slots.update(writes)
-        sampled = np.array([self._sample(row, end) for row, _, end in spans], np.int32)
-        errors = dict.fromkeys(self.doomed & self.steps[-1].keys(), Finish("error", "doomed"))
-        return SimpleNamespace(wait=lambda: StepResult(sampled, errors=errors))
-
-    def _update(self, plan):
-        for new in plan.admitted:
-            self.admissions[new.request.id].append(len(self.steps))
-            self._rows[new.row] = SimpleNamespace(
-                request=new.request,
-                token_ids=new.token_ids.tolist(),
-                blocks=dict(enumerate(new.blocks)),
-            )
-        for row, index, block in plan.new_blocks:
-            self._rows[row].blocks[index] = block
-
-    def _entry(self, row, position):
-        index, offset = divmod(position, self.limits.block_size)
-        assert 0 <= row.blocks[index] < self.limits.num_blocks
-        assert position < len(row.token_ids)
-        return (row.blocks[index], offset), (row.request.cache_salt, row.token_ids[: position + 1])
-
-    def _sample(self, row, length):
-        for slot, content in (self._entry(row, position) for position in range(length)):
-            assert self._slots.get(slot) == content
-        if length < len(row.token_ids):
-            return EOS  # void, and harmful if it were believed
-        row.token_ids.append(next_token(row.token_ids))
-        return row.token_ids[-1]
-
-
-class Simulation:
-    def __init__(self, *, blocks=64, block_size=4, seqs=8, budget=64, **options):
-        limits = Limits(VOCAB_SIZE, blocks * block_size, seqs, budget, block_size, blocks)
-        self.device = SimulatedDevice(limits)
-        self.engine = Engine(EngineConfig(model="simulated", **options), self.device)
-        self.requests, self.answers, self.finished = [], defaultdict(list), {}
-        self.aborted = set()
-
-    def add(self, prompt, max_tokens, **fields):
-        limit, id_ = self.device.limits.max_model_len, len(self.requests)
-        prompt = np.array(prompt[: limit - 1], np.int32)
-        max_length = min(len(prompt) + max_tokens, limit)
-        self.requests.append(Request(id_, prompt, SamplingParams(), 0, max_length, **fields))
-        self.engine.add(self.requests[-1])
-        return id_
-
-    def abort(self, request_id):
-        self.aborted.add(request_id)
-        self.engine.abort(request_id)
-
-    def run(self, steps):
-        for _ in itertools.takewhile(lambda _: self.engine.busy, range(steps)):
-            output = self.engine.step()
-            assert (self.aborted | self.finished.keys()).isdisjoint(output.request_ids)
-            for request_id, token_id in zip(output.request_ids, output.token_ids, strict=True):
-                self.answers[request_id].append(token_id)
-            self.finished |= output.finished
-
-    def finish(self):
-        """Every request ends with the right tokens, and every block comes back exactly once."""
-        self.run(10_000)
-        assert not self.engine.busy
-        for request in self.requests:
-            answer, expected = self.answers[request.id], answer_to(request)
-            if request.id in self.aborted or self.finished[request.id].reason == "error":
-                assert request.id in self.aborted | self.device.doomed
-                assert answer == expected[: len(answer)]
-            else:
-                reason = "stop" if expected[-1] in request.eos_token_ids else "length"
-                assert (answer, self.finished[request.id]) == (expected, Finish(reason))
-        pool = self.engine.scheduler.pool
-        free = [pool.allocate() for _ in range(pool.num_free)]
-        assert sorted(free) == list(range(self.device.limits.num_blocks))
-
+FULL, STATE = CacheGroup(), CacheGroup(recurrent=True, lanes=2, depth=2)
+WINDOW, CHUNKS = CacheGroup(Reach(window=6), lanes=2), CacheGroup(Reach(chunk=8))
+MIXES = [(FULL, WINDOW), (WINDOW,), (FULL, CHUNKS), (FULL, STATE), (STATE,), (FULL, WINDOW, STATE)]
 
 machines = st.fixed_dictionaries(
     {
+        "groups": st.sampled_from([(FULL,), (FULL,), *MIXES]),
         "blocks": st.integers(2, 12),
         "block_size": st.sampled_from([1, 4, 8, 16]),
         "seqs": st.integers(1, 8),
@@ -146,10 +28,14 @@ machines = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=600, derandomize=True, deadline=None, database=None)
 @given(machine=machines, rng=st.randoms(use_true_random=True), count=st.integers(1, 16))
 def test_every_request_ends_with_the_right_tokens_and_no_block_leaks(machine, rng, count):
-    simulation, texts = Simulation(**machine), [rng.choices(range(VOCAB_SIZE), k=30)]
+    blocks = machine["blocks"] * sum(group.width for group in machine["groups"])
+    simulation, texts = (
+        Simulation(**machine | {"blocks": blocks}),
+        [rng.choices(range(VOCAB_SIZE), k=30)],
+    )
     for _ in range(count):
         # A prompt begins as an earlier prompt and its answer did.
         prompt = rng.choice(texts)[: rng.randint(1, 40)] + [5] * rng.choice([0, 0, 1, 9])
@@ -250,3 +136,44 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
         simulation.add([9] * 12 + [i], 1)
     simulation.finish()
     assert simulation.device.steps == [{0: 13, 1: 1, 2: 1}]
+
+
+def test_windows_hold_only_what_is_in_reach():
+    """Five layers in six have windows of 1,024 tokens, and the request has 32,000."""
+    groups = FULL, CacheGroup(Reach(window=1024), lanes=5)
+    simulation = Simulation(blocks=1600, block_size=128, budget=8192, groups=groups, checks=False)
+    simulation.add([1] * 32_000, 300)
+    scheduler, held = simulation.engine.scheduler, []
+    simulation.run(4)
+    while scheduler.sequences:
+        held.append(1600 - scheduler.pool.num_free)
+        simulation.run(1)
+    assert len(held) > 256
+    assert max(held) < 6 * 32_000 / 128 / 4
+
+
+@pytest.mark.parametrize("groups", MIXES)
+def test_a_repeated_prompt_is_computed_once_whatever_the_layers(groups):
+    simulation = Simulation(blocks=200, groups=groups)
+    for _ in range(3):
+        simulation.add([1, 2] * 20 + [3], 1)
+    simulation.finish()
+    assert [simulation.computed(i) for i in range(3)] == [41, 1, 1]
+
+
+def test_recurrent_state_is_kept_where_requests_are_seen_to_part():
+    simulation = Simulation(blocks=400, groups=(FULL, STATE))
+    for i in range(4):
+        simulation.add([9] * 24 + [i] * 10, 1)
+    simulation.finish()
+    assert [simulation.computed(i) for i in range(4)] == [34, 34, 10, 10]
+
+
+def test_a_long_answer_leaves_few_states_and_the_next_turn_resumes_from_one():
+    simulation = Simulation(blocks=400, groups=(FULL, STATE))
+    simulation.add([1, 2], 200)
+    simulation.run(1000)
+    assert sum(group == 1 for group, _ in simulation.engine.scheduler.pool.cached) == 3
+    simulation.add([1, 2, *simulation.answers[0], 7], 1)
+    simulation.finish()
+    assert simulation.computed(1) == 203 - 192

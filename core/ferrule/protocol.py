@@ -1,5 +1,7 @@
 """What the frontend, the engine and the worker say to each other, as plain typed data."""
 
+import bisect
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -50,6 +52,17 @@ class CacheGroup(Struct, frozen=True):
         return self.width * min(
             -(-length // block_size), -(-(span + step_tokens) // block_size) + 2
         )
+
+
+def longest_request(
+    groups: Sequence[CacheGroup], num_blocks: int, block_size: int, step_tokens: int, limit: int
+) -> int:
+    """That so many blocks can serve, up to a limit."""
+
+    def need(length: int) -> int:
+        return sum(group.most_blocks(length, block_size, step_tokens) for group in groups)
+
+    return bisect.bisect_right(range(1, limit + 1), num_blocks, key=need)
 
 
 class Limits(Struct, frozen=True):

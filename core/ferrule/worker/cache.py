@@ -5,7 +5,6 @@ the same place in all of these. Every other layer borrows one, and uses other bl
 memory goes wherever requests need it: to long contexts, to windows or to recurrent state.
 """
 
-import bisect
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -67,14 +66,6 @@ class Cache:
     def padding_blocks(self, max_tokens: int) -> int:
         """Padding has a slot for each token, but all its recurrent state is in one block."""
         return -(-max_tokens // self.block_size) if self._paged else min(max_tokens, 1)
-
-    def longest_request(self, num_blocks: int, step_tokens: int, limit: int) -> int:
-        """That so many blocks can serve, up to a limit."""
-
-        def need(length: int) -> int:
-            return sum(g.most_blocks(length, self.block_size, step_tokens) for g in self.groups)
-
-        return bisect.bisect_right(range(1, limit + 1), num_blocks, key=need)
 
     def allocate(self, num_blocks: int, max_context: int, max_model_len: int) -> None:
         """Gives each kernel its cache and its RoPE table."""

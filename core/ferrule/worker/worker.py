@@ -14,7 +14,7 @@ from ferrule.models.choice import Chooser
 from ferrule.models.families import Dense
 from ferrule.models.registry import open_model
 from ferrule.processors import AdapterLogitsProcessor
-from ferrule.protocol import Limits
+from ferrule.protocol import Limits, longest_request
 from ferrule.worker import memory
 from ferrule.worker.batch import Batch
 from ferrule.worker.cache import Cache
@@ -105,7 +105,7 @@ class Worker:
 
     def _limits(self, cache: Cache, num_blocks: int, max_tokens: int, max_requests: int) -> Limits:
         config, sizes, size = self.config, self.model.sizes, cache.block_size
-        fitting = cache.longest_request(num_blocks, max_tokens, sizes.max_length)
+        fitting = longest_request(cache.groups, num_blocks, size, max_tokens, sizes.max_length)
         max_model_len = memory.fit_context(config.max_model_len, sizes.default_length, fitting)
         if sizes.default_length < sizes.max_length:
             logger.warning(
