@@ -4,8 +4,19 @@ import psutil
 import pytest
 import torch
 
+from ferrule import FerruleError
 from ferrule.backend import AttentionBackend
-from tests.support import cache_bytes, complete, greedy, internals, joined, random_prompts, start
+from tests.support import (
+    Oracle,
+    cache_bytes,
+    complete,
+    greedy,
+    internals,
+    joined,
+    random_prompts,
+    start,
+)
+from tests.support.families import FULL, SLIDING, row_checkpoint
 from tests.support.plugins import CpuPlatform
 
 (PROMPT,) = random_prompts(40)
@@ -124,3 +135,37 @@ def test_the_default_cache_touches_memory_only_as_it_fills(tiny):
     limits = internals.limits(llm)
     size = cache_bytes(tiny, limits.num_blocks * limits.block_size)
     assert psutil.Process().memory_info().rss - before < size / 4
+
+
+@pytest.mark.parametrize(
+    ("window", "length"), [(32, 1000), pytest.param(1024, 32_000, marks=pytest.mark.long)]
+)
+def test_windows_in_five_layers_of_six_hold_under_a_quarter_of_the_memory(tmp_path, window, length):
+    kinds = [SLIDING] * 5 + [FULL]
+    settings = {"num_hidden_layers": 6, "sliding_window": window, "max_position_embeddings": 2**15}
+    llm = start(
+        row_checkpoint(tmp_path, "gemma3_text", layer_types=kinds, **settings),
+        kv_cache_memory_bytes=2**26,
+    )
+    held = [internals.blocks_held(llm) for _ in llm.stream(random_prompts(length), greedy(20))]
+    block_bytes = 2**26 / internals.limits(llm).num_blocks
+    assert 1 / 6 < max(held) * block_bytes / cache_bytes(tmp_path, length) < 1 / 4
+
+
+def test_a_request_may_be_longer_than_the_cache_if_all_layers_have_windows(tmp_path):
+    row_checkpoint(tmp_path, "mistral")
+    llm = start(
+        tmp_path, kv_cache_memory_bytes=cache_bytes(tmp_path, 96), max_num_batched_tokens=32
+    )
+    Oracle(tmp_path).check(llm.generate(random_prompts(300, 200), greedy(40)), greedy(40))
+    assert internals.holds_nothing(llm)
+
+
+def test_recurrent_state_is_refused_a_cache_whose_blocks_are_not_in_a_row(tmp_path, site):
+    class ByHead(AttentionBackend):
+        def allocate(self, num_blocks):
+            return (torch.empty(2, self.spec.kv_heads, num_blocks, 16, self.spec.head_size),)
+
+    name = site.add_platform(CpuPlatform(kernels=[ByHead]))
+    with pytest.raises(FerruleError, match="ByHead does not keep its blocks one after another"):
+        start(row_checkpoint(tmp_path, "granitemoehybrid"), platform=name)

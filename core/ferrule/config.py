@@ -138,7 +138,7 @@ class EngineConfig(msgspec.Struct, kw_only=True):
     ] = None
 
     reasoning_parser: Annotated[
-        ReasoningParser, described("Whether the model thinks in <think> tags before it answers.")
+        ReasoningParser, described("How the model sets its thinking apart from its answer.")
     ] = "auto"
 
     step_timeout: Annotated[

@@ -134,6 +134,12 @@ FOREIGN = {
         "laurel_rank": 8,
         "activation_sparsity_pattern": [0.0] * 4,
     },
+    "gemma4_text": {
+        "layer_types": [SLIDING, FULL],
+        "sliding_window": 8,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 0,
+    },
     "glm4_moe_lite": LATENT | {"q_lora_rank": 48, "v_head_dim": 16},
     "gpt2": {"head_dim": ..., "num_key_value_heads": ...},
     "opt": {"head_dim": ..., "num_key_value_heads": ..., "ffn_dim": 128, "word_embed_proj_dim": 32},

@@ -23,6 +23,14 @@ def leave_room(llm, requests, length):
     pool.allocate(pool.num_free - requests * each)
 
 
+def blocks_held(llm):
+    return limits(llm).num_blocks - _engine(llm).scheduler.pool.num_free
+
+
+def worker(llm):
+    return llm._pipeline.executor.worker
+
+
 def intake(llm):
     return llm._pipeline.intake
 

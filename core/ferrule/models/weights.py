@@ -14,7 +14,7 @@ from ferrule.backend import Platform, Spec, Weights
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError, describe
 from ferrule.models.checkpoint import Checkpoint
-from ferrule.models.operation import Operation
+from ferrule.models.operation import Operation, Source
 
 _PIECE = 2**24  # elements
 # A checkpoint with a vision tower has the decoder's tensors under this, in one of two places.
@@ -81,7 +81,8 @@ class Files:
             out.copy_(source)
             return
         for piece, place in zip(source.split(_PIECE), out.split(_PIECE), strict=True):
-            place.copy_(piece.pin_memory(), non_blocking=True)
+            # Converted here, since the device may lack the checkpoint's dtype.
+            place.copy_(piece.to(out.dtype).pin_memory(), non_blocking=True)
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self._homes:
@@ -131,14 +132,18 @@ def read_weights(operation: Operation, store: Store, device: torch.device) -> We
     """One kernel's, before it packs them."""
     spec, weights = operation.spec, {}
     for role, shape in spec.weight_shapes.items():
-        source = operation.sources[role]
-        while source.otherwise and source.names[0] not in store:
-            source = source.otherwise
+        source = _present(operation.sources[role], store) or operation.sources[role]
         out = torch.empty(source.shape or shape, dtype=spec.weight_dtype(role), device=device)
         if source.names:
             (store.read_tied if source.tied else store.read)(source.names, out)
         weights[role] = (source.convert(out) if source.convert else out).reshape(shape).contiguous()
     return weights
+
+
+def _present(source: Source, store: Store) -> Source | None:
+    if not source.names or source.names[0] in store:
+        return source
+    return source.otherwise and _present(source.otherwise, store)
 
 
 def _sum_of(terms: Sequence[object]) -> str:

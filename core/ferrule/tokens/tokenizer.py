@@ -11,13 +11,14 @@ Tokenizer = Any
 
 
 def load_tokenizer(config: EngineConfig, model_folder: Path, model_type: str) -> Tokenizer:
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import CONFIG_MAPPING, AutoTokenizer
 
     name = config.tokenizer or config.model
     remedy = "name another with tokenizer=, or work in token ids with skip_tokenizer_init=True"
     apart = config.tokenizer or config.tokenizer_revision
     # The family alone picks the tokenizer's class. config.json itself may need the overrides.
-    family = None if config.tokenizer else AutoConfig.for_model(model_type, name_or_path=name)
+    is_known = not config.tokenizer and model_type in CONFIG_MAPPING
+    family = CONFIG_MAPPING[model_type](name_or_path=name) if is_known else None
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             name if apart else model_folder,

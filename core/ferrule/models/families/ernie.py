@@ -5,7 +5,9 @@ from ferrule.models.blocks import Block
 from ferrule.models.families.dense import Dense
 from ferrule.models.families.sparse import ExpertCount, MixtureNames, mixture
 
-_NAMES = MixtureNames(correction="mlp.moe_statics.e_score_correction_bias")
+_NAMES = MixtureNames(
+    correction=tuple(f"mlp.{x}moe_statics.e_score_correction_bias" for x in ("", "gate."))
+)
 
 
 class Ernie(Dense, kw_only=True):

@@ -47,7 +47,7 @@ class GptOss(Dense, kw_only=True):
         sources["gate_up_bias"] = Source((f"{module}.gate_up_proj_bias",), _halves)
         sources["down_bias"] = Source((f"{module}.down_proj_bias",))
         return mixture(
-            *(self, layer, sizes, MixtureNames(router="mlp.router")),
+            *(self, layer, sizes, MixtureNames(router=("mlp.router",))),
             stacked=sources,
             expert_features={"bias": True, "clamp": Clamp(self.swiglu_limit, 1.702)},
             bias=True,

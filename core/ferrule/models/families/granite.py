@@ -11,11 +11,11 @@ from ferrule.models.blocks import Block, Recurrence
 from ferrule.models.decoder import Decoder
 from ferrule.models.families.dense import Names, path
 from ferrule.models.families.llama import Llama
-from ferrule.models.families.sparse import ExpertCount, MixtureNames, add_shared, mixture
+from ferrule.models.families.sparse import ExpertCount, MixtureNames, add_shared, either, mixture
 from ferrule.models.operation import Operation, Source
 from ferrule.models.rope import Rope
 
-_MIXTURE = MixtureNames(router="block_sparse_moe.router.layer")
+_MIXTURE = MixtureNames(router=("block_sparse_moe.router.layer", "block_sparse_moe.router"))
 
 
 class Granite(Llama, kw_only=True):
@@ -55,7 +55,13 @@ class GraniteMoe(Granite, kw_only=True):
             return self.dense_mlp(layer, shared)
         sizes = self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
         stacked = {
-            role: Source((path(layer, f"block_sparse_moe.{name}_linear.weight"),))
+            role: either(
+                layer,
+                [
+                    f"block_sparse_moe.{x}"
+                    for x in (f"{name}_linear.weight", f"experts.{role}_proj")
+                ],
+            )
             for role, name in (("gate_up", "input"), ("down", "output"))
         }
         block = mixture(self, layer, sizes, _MIXTURE, stacked=stacked, renormalise=True)

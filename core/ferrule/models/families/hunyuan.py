@@ -9,7 +9,7 @@ from ferrule.models.blocks import Block
 from ferrule.models.families.dense import Dense, Names
 from ferrule.models.families.sparse import ExpertCount, MixtureNames, mixture
 
-_NAMES = MixtureNames(router="mlp.gate.wg", shared="mlp.shared_mlp")
+_NAMES = MixtureNames(router=("mlp.gate.wg",), shared="mlp.shared_mlp")
 
 
 class Hunyuan(Dense, kw_only=True):

@@ -15,7 +15,7 @@ from ferrule.models.families.sparse import ExpertCount, MixtureNames, mixture, t
 from ferrule.models.operation import Operation, Source
 from ferrule.models.rope import Rope
 
-_MIXTURE = MixtureNames(router="feed_forward.router", shared="feed_forward.shared_expert")
+_MIXTURE = MixtureNames(router=("feed_forward.router",), shared="feed_forward.shared_expert")
 
 
 @dataclasses.dataclass(kw_only=True)

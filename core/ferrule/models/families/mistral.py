@@ -6,7 +6,9 @@ from ferrule.models.families.dense import Dense, LayerTypes, windows_of
 from ferrule.models.families.sparse import ExpertCount, MixtureNames, mixture
 
 _MIXTRAL = MixtureNames(
-    router="block_sparse_moe.gate", experts="block_sparse_moe.experts", products=("w1", "w3", "w2")
+    router=("block_sparse_moe.gate", "mlp.gate"),
+    experts="block_sparse_moe.experts",
+    products=("w1", "w3", "w2"),
 )
 
 

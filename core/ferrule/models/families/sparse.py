@@ -1,6 +1,6 @@
 """The mixture of experts that takes the place of a family's MLP."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -16,10 +16,10 @@ ExpertCount = Annotated[int, msgspec.Meta(ge=0, le=2**14)]
 
 
 class MixtureNames(NamedTuple):
-    """Within a layer of the checkpoint."""
+    """Within a layer. Where there are two, the second is what transformers' own modules have."""
 
-    router: str = "mlp.gate"
-    correction: str = "mlp.gate.e_score_correction_bias"
+    router: tuple[str, ...] = ("mlp.gate",)
+    correction: tuple[str, ...] = ("mlp.gate.e_score_correction_bias",)
     experts: str = "mlp.experts"
     products: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     shared: str = "mlp.shared_experts"
@@ -53,10 +53,11 @@ def mixture(
     scale = family.residual_scale
     experts = ExpertsSpec(**common, inner=inner, scale=scale, **expert_features or {})
     sources = {
-        kind: Source((path(layer, f"{names.router}.{kind}"),)) for kind in ("weight", "bias")
+        kind: either(layer, [f"{name}.{kind}" for name in names.router])
+        for kind in ("weight", "bias")
     }
     sources["norm_weight"] = family.gain(path(layer, family.names.before_mlp))
-    sources["correction"] = Source((path(layer, names.correction),))
+    sources["correction"] = either(layer, names.correction)
     block = Mixture(
         Operation(backend.Router, router, sources),
         Operation(backend.Experts, experts, stacked or _apart(layer, count, names)),
@@ -75,6 +76,13 @@ def add_shared(
     block.shared_down = family.output(layer, inner, down, bias=bias)
 
 
+def either(layer: int, names: Sequence[str]) -> Source:
+    """The first of these tensors that the checkpoint has."""
+    return Source(
+        (path(layer, names[0]),), otherwise=either(layer, names[1:]) if names[1:] else None
+    )
+
+
 def groups_of(count: int | None, kept: int | None, best: int) -> Groups | None:
     return Groups(count, kept, best) if count and kept and kept < count else None
 
@@ -85,8 +93,7 @@ def _apart(layer: int, count: int, names: MixtureNames) -> dict[str, Source]:
     def source(products: tuple[str, ...], stacked: str) -> Source:
         prefix = path(layer, names.experts)
         each = (f"{prefix}.{i}.{product}.weight" for i in range(count) for product in products)
-        published = Source(tuple(each))
-        return Source((path(layer, f"mlp.experts.{stacked}"),), otherwise=published)
+        return Source(tuple(each), otherwise=Source((path(layer, f"mlp.experts.{stacked}"),)))
 
     return {
         "gate_up": source(names.products[:2], "gate_up_proj"),

@@ -33,8 +33,10 @@ def handling(handlers: Handlers) -> Iterator[None]:
         _handlers.reset(token)
 
 
-def _attend(module: Any, *arguments: Any, **options: Any) -> tuple[Tensor, None]:
-    return _handlers.get().attend(module, *arguments, **options), None
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    return _handlers.get().attend(module, query, key, value, attention_mask, **options), None
 
 
 def _experts(module: Any, *arguments: Tensor, **named: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _SAMPLE_TOKENS = 24
+_OWN_ATTENTION = "it does not leave its attention to transformers' attention interface"
 
 
 class Foreign(Model):
@@ -57,13 +58,14 @@ class Foreign(Model):
     def load(self, config: EngineConfig, checkpoint: Checkpoint, chooser: Chooser) -> None:
         device = chooser.platform.device
         self._model = model = self._read(config, checkpoint).to(device).eval()
-        self._body = model.get_decoder()
+        base = getattr(model, "model", model.base_model)
+        self._body = getattr(base, "decoder", base)
         generator = torch.Generator().manual_seed(0)
         count = min(_SAMPLE_TOKENS, self.sizes.max_length)
         token_ids = torch.randint(self.sizes.vocab_size, (count,), generator=generator).to(device)
         try:
             self.sample = Sample(token_ids, model(token_ids[None], use_cache=False).logits[0])
-            found = self._probe(token_ids[:2])
+            found = self._probe(token_ids[:7])
         except Exception as error:
             cause = error if isinstance(error, FerruleError) else describe(error)
             raise FerruleError(
@@ -131,20 +133,26 @@ class Foreign(Model):
     def _probe(self, token_ids: Tensor) -> probe.Probe:
         found, model = probe.Probe(self.sizes.max_length), self._model
         model.config._attn_implementation, model.config._experts_implementation = PROBING, RUNNING
-        self._output = type(self._hidden(token_ids, None, Handlers(found.attend, found.experts)))
+        try:
+            output = self._hidden(token_ids, None, Handlers(found.attend, found.experts))
+        except (AttributeError, TypeError) as error:  # it has taken the rule for a mask
+            raise FerruleError(_OWN_ATTENTION) from error
         if not found.attentions:
-            raise FerruleError("it does not attend through transformers' attention interface")
+            raise FerruleError(_OWN_ATTENTION)
+        self._output = type(output)
         model.config._attn_implementation = RUNNING
 
         def experts(module: Any, x: Tensor, *routing: Tensor) -> Tensor:
             return x if module in found.mixtures else self._experts(module, x, *routing)
 
-        with probe.Waits() as waits:  # type: ignore[no-untyped-call]
-            positions = torch.arange(len(token_ids), device=token_ids.device)
+        positions = torch.arange(len(token_ids), device=token_ids.device)
+        with probe.Habits(len(token_ids)) as habits:
             self.logits(
                 self._hidden(token_ids, positions, Handlers(probe.blank_attention, experts))[0][0]
             )
-        self.capturable = not waits.seen
+        if habits.counts:
+            raise FerruleError("it counts its tokens' positions itself")
+        self.capturable = not habits.waits
         return found
 
     def _hidden(self, token_ids: Tensor, positions: Tensor | None, handlers: Handlers) -> Any:

@@ -91,14 +91,22 @@ def take_experts(module: Any) -> Weights:
     return {name: weight.contiguous() for name, weight in weights.items()}
 
 
-class Waits(TorchDispatchMode):
-    """Notes whether code reads a device's data on the host, which no graph can replay."""
+class Habits(TorchDispatchMode):
+    """Watches a forward pass that has been given its positions."""
 
-    seen = False
+    def __init__(self, num_tokens: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._num_tokens = num_tokens
+        self.waits = False
+        """It reads the device's data on the host, which no graph can replay."""
+        self.counts = False
+        """It numbers the tokens, which goes wrong in a packed row, if only past some length."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= op.overloadpacket.__name__ in _WAITING
-        return op(*args, **kwargs or {})
+        name, result = op.overloadpacket.__name__, op(*args, **kwargs or {})
+        self.waits |= name in _WAITING
+        self.counts |= name == "arange" and len(result) == self._num_tokens
+        return result
 
 
 def _reach(rule: Any, length: int, device: torch.device) -> Reach:

@@ -1,0 +1,106 @@
+"""Models that run through transformers' modules. test_models.py holds their outputs to its own."""
+
+import pytest
+import torch
+
+from ferrule import FerruleError
+from tests.support import Oracle, editing, greedy, internals, random_prompts, start, tiny_checkpoint
+from tests.support.families import row_checkpoint
+from tests.support.graphs import GraphPlatform
+
+
+def operations(llm, name):
+    return [each for each in internals.worker(llm).model.operations() if each.name == name]
+
+
+@pytest.mark.parametrize("row", ["gpt_oss", "gemma2", "qwen2_moe", "deepseek_v3"])
+def test_a_family_gives_the_same_by_this_route(tmp_path, row):
+    """These bring sinks, transposed experts, caps, a window that is not passed on, narrow keys."""
+    llm = start(row_checkpoint(tmp_path, row), model_impl="transformers", max_num_batched_tokens=9)
+    params = greedy(6, prompt_logprobs=1)
+    Oracle(tmp_path).check(llm.generate(random_prompts(30, 5), params), params)
+    assert len(operations(llm, "experts")) == {"gemma2": 0, "deepseek_v3": 1}.get(row, 2)
+    assert not operations(llm, "qkv")
+
+
+def test_layers_that_share_keys_and_values_take_no_memory_of_their_own(tmp_path):
+    llm = start(row_checkpoint(tmp_path, "gemma3n_text"), kv_cache_memory_bytes=2**20)
+    first, second, third, fourth = operations(llm, "attention")
+    assert (third.shares, fourth.shares) == (first, second)
+    assert [group.width for group in internals.limits(llm).groups] == [1, 1]
+    assert internals.limits(llm).num_blocks == 2**20 // (16 * 2 * 2 * 16 * 4)
+
+
+def test_experts_that_gate_in_another_way_stay_transformers_own(tmp_path, site):
+    platform = GraphPlatform()
+    row_checkpoint(tmp_path, "phimoe", hidden_act="relu")
+    llm = start(tmp_path, platform=site.add_platform(platform))
+    Oracle(tmp_path).check(llm.generate(random_prompts(9), greedy(3)), greedy(3))
+    assert not operations(llm, "experts")
+    assert not platform.graphs.captured
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.long)])
+def test_a_real_model_passes_the_check_in_16_bits(dtype):
+    llm = start("openai-community/gpt2", dtype=dtype)
+    (output,) = llm.generate("One, two, three, four,", greedy(2))
+    assert output.outputs[0].text == " five,"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_model_that_mixes_tokens_outside_its_attention_is_refused(tmp_path, dtype):
+    tiny_checkpoint(tmp_path, "recurrent_gemma", num_hidden_layers=3, head_dim=...)
+    with pytest.raises(FerruleError, match="other logits on ferrule's cache"):
+        start(tmp_path, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layer_types has 'conv'"),
+        ("gptj", {"rotary_dim": 8, "head_dim": ...}, "does not leave its attention to"),
+        ("roberta", {"pad_token_id": 0}, "mask is not causal"),
+        ("llama4_text", {"no_rope_layer_interval": 2}, "counts its tokens' positions"),
+    ],
+)
+def test_what_cannot_run_on_the_cache_is_refused_with_the_cause(tmp_path, family, settings, cause):
+    with pytest.raises(FerruleError, match=cause):
+        start(tiny_checkpoint(tmp_path, family, **settings), model_impl="transformers")
+
+
+def test_no_weight_is_left_random(tmp_path):
+    with editing(row_checkpoint(tmp_path, "gpt2") / "model.safetensors") as tensors:
+        del tensors["transformer.h.1.mlp.c_fc.weight"]
+    with pytest.raises(FerruleError, match=r"no tensor transformer\.h\.1\.mlp\.c_fc\.weight"):
+        start(tmp_path)
+
+
+def test_a_checkpoints_own_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "cache")
+    )
+    folder, ran = tiny_checkpoint(tmp_path / "acme", "olmo2"), tmp_path / "ran"
+    oracle = Oracle(folder)
+    (folder / "acme.py").write_text(
+        f"import transformers\nopen({str(ran)!r}, 'w').close()\n"
+        "class Config(transformers.Olmo2Config):\n    model_type = 'acme'\n"
+        "class Model(transformers.Olmo2ForCausalLM):\n    config_class = Config\n"
+    )
+    with editing(folder / "config.json") as config:
+        config["model_type"] = "acme"
+        config["auto_map"] = {"AutoConfig": "acme.Config", "AutoModelForCausalLM": "acme.Model"}
+    with pytest.raises(FerruleError, match="trust_remote_code"):
+        start(folder)
+    assert not ran.exists()
+    oracle.check(start(folder, trust_remote_code=True).generate([5, 6], greedy(2)), greedy(2))
+
+
+def test_dummy_weights_need_only_a_config(tmp_path):
+    (row_checkpoint(tmp_path, "phimoe") / "model.safetensors").unlink()
+    (output,) = start(tmp_path, load_format="dummy").generate([5, 6], greedy(3))
+    assert torch.tensor(output.outputs[0].cumulative_logprob).isfinite()
+
+
+def test_the_route_can_be_ruled_out(tmp_path):
+    with pytest.raises(FerruleError, match="no family has model_type 'gpt2'"):
+        start(row_checkpoint(tmp_path, "gpt2"), model_impl="vllm")
