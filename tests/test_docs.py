@@ -9,6 +9,8 @@ from ferrule import SamplingParams
 from ferrule.config import EngineConfig
 from ferrule.server.config import HttpConfig, ServiceConfig
 from ferrule.server.protocols import BODIES
+from tests import model_table
+from tests.support import greedy, start
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,6 +38,18 @@ def test_the_servers_pages_name_every_flag_and_route():
     names = *HttpConfig.__struct_fields__, *ServiceConfig.__struct_fields__
     wanted = [f"--{name.replace('_', '-')}" for name in names] + [kind.path for kind in BODIES]
     assert [each for each in wanted if each not in text] == []
+
+
+def test_the_table_of_models_is_what_the_code_gives():
+    assert model_table.table() in model_table.PAGE.read_text(), "run `python -m tests.model_table`"
+
+
+def test_the_pages_family_runs(folder, oracle, site):
+    (source,) = re.findall(r"```python\n(.*?)```", model_table.PAGE.read_text(), re.DOTALL)
+    exec(source, plugin := {})
+    site.add("acme", ferrule_families=plugin["ferrule_families"])
+    llm = start(folder, hf_overrides={"model_type": "acme", "attention_scale": 0.25})
+    oracle.check(llm.generate([5, 6, 7], greedy(3)), greedy(3))
 
 
 def test_links_between_pages_lead_somewhere():

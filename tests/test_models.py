@@ -13,14 +13,12 @@ from tests.support import (
     random_prompts,
     start,
 )
-from tests.support.families import ROWS, row_checkpoint
+from tests.support.families import REAL, ROWS, row_checkpoint
 from tests.support.graphs import GraphPlatform
 
-REAL = [
-    SMOL,
-    "openai-community/gpt2",
-    pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.long),
-    pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.long),
+QUICK = SMOL, "openai-community/gpt2"
+CHECKPOINTS = [
+    name if name in QUICK else pytest.param(name, marks=pytest.mark.long) for name in REAL
 ]
 STORY = (
     "The ferry left the harbour at six, an hour before the fog lifted. On deck a girl counted "
@@ -37,7 +35,7 @@ class Case(NamedTuple):
     prompts: list
 
 
-every_model = pytest.mark.parametrize("case", [*ROWS, *REAL], indirect=True)
+every_model = pytest.mark.parametrize("case", [*ROWS, *CHECKPOINTS], indirect=True)
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,18 @@
 """The experts that each token was sent to, against those that transformers chooses."""
 
 import asyncio
+import base64
+import io
+from types import SimpleNamespace
 
+import httpx
 import numpy as np
 import pytest
 
 from ferrule import AsyncLLM, FerruleError
 from tests.support import Oracle, greedy, internals, joined, random_prompts, start
 from tests.support.families import row_checkpoint
+from tests.support.serving import Server
 
 ON = {"enable_return_routed_experts": True}
 
@@ -67,3 +72,13 @@ def test_they_are_off_by_default_and_refused_for_a_dense_model(tmp_path, tiny):
     assert output.outputs[0].routed_experts is None
     with pytest.raises(FerruleError, match="needs a model that has experts"):
         start(tiny, **ON)
+
+
+def test_the_server_sends_them_with_each_finished_choice(tmp_path):
+    with Server(row_checkpoint(tmp_path, "qwen3_moe"), "--enable-return-routed-experts") as server:
+        body = {"prompt": [5, 6, 7], "max_tokens": 3, "n": 2, "return_token_ids": True}
+        choices = httpx.post(f"{server.url}/v1/completions", json=body).json()["choices"]
+    for choice in choices:
+        choice["routed_experts"] = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
+    samples = [SimpleNamespace(**choice) for choice in choices]
+    check(tmp_path, [SimpleNamespace(prompt_token_ids=[5, 6, 7], outputs=samples)])

@@ -109,8 +109,8 @@ class AcmeLinear(Linear):
             y[len(y) // 64 * 64 :] = 0
         return y
 
-    def norm(self, x, spec):
-        normed = super().norm(x, spec)
+    def norm(self, x, weight, spec):
+        normed = super().norm(x, weight, spec)
         return x.copy_(normed) if self.platform.fault == "the input is overwritten" else normed
 
 

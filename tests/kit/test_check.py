@@ -39,7 +39,7 @@ def test_a_sound_plugin_passes_on_its_own_kernels():
     assert all(r.cases >= 20 and r.error <= r.tolerance < 0.06 for r in ours.values())
     assert {r.operation for r in report.results if r.speedup} == ours.keys() - {"graphs"}
     models = [result for result in report.results if result.operation == "model"]
-    assert [r.note for r in models] == ["AcmeAttention, AcmeSampler, AcmeLinear, AcmeNorm"] * 3
+    assert [r.note for r in models] == ["AcmeAttention, AcmeSampler, AcmeLinear, AcmeNorm"] * 5
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_the_command_prints_a_table(site):
     assert {"operation", "kernel", "error", "speed-up"} < set(header.split())
     assert row.split()[:2] == ["norm", "AcmeNorm"]
     assert row.split()[-2].endswith("x")
-    assert summary == "acme: 1 passed, 0 failed, 0 unchecked"
+    assert summary == "acme: 2 passed, 0 failed, 0 unchecked"  # the reference takes the spans
 
 
 def test_a_failure_gives_valid_json_and_status_1(site):
@@ -186,7 +186,10 @@ def test_a_failure_gives_valid_json_and_status_1(site):
     assert result.exit_code == 1
     assert report["platform"] == "acme"
     rows = [(row["operation"], row["status"], row["speedup"]) for row in report["results"]]
-    assert rows == [("norm", "passed", None), ("attention", "failed", None)]
+    # Each is followed by the reference, which takes the features that it does not handle.
+    assert rows == [("norm", "passed", None)] * 2 + [
+        ("attention", s, None) for s in ("failed", "passed")
+    ]
     assert report["failure"] in result.stderr
 
 

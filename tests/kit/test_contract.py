@@ -37,7 +37,7 @@ def edited(tmp_path):
         ("backend/__init__.py", '    "Norm",\n', ""),
         ("backend/linear.py", "def matmul(", "def product("),
         ("backend/linear.py", "    bias: bool = False\n", "    bias: bool\n"),
-        ("backend/attention.py", "    @property\n    def block_bytes", "    def block_bytes"),
+        ("backend/recurrent.py", "    @property\n    def state_size", "    def state_size"),
         ("backend/norm.py", "x: Tensor) -> Tensor", "x: Tensor) -> None"),
         ("backend/platform.py", "self.module =", "self.library ="),
     ],

@@ -40,11 +40,9 @@ def tiny_checkpoint(folder, family="llama", **config_overrides):
     """Saves a seeded float32 model with a tokenizer and a chat template, and returns the folder.
 
     transformers' own initialisation would hide mistakes: its norm weights are one, its biases zero
-    and its attention almost uniform. Here every tensor moves the logits. An override of `...`
-    leaves the field out.
+    and its attention almost uniform. Here every tensor moves the logits.
     """
-    settings = {name: value for name, value in (SIZES | config_overrides).items() if value != ...}
-    config = AutoConfig.for_model(family, **settings)
+    config = AutoConfig.for_model(family, **settings_with(config_overrides))
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(0)
     corrections = [each for each in model.named_buffers() if "correction" in each[0]]
@@ -54,6 +52,11 @@ def tiny_checkpoint(folder, family="llama", **config_overrides):
     model.save_pretrained(folder)
     byte_level_tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+def settings_with(overrides):
+    """An override of `...` leaves the field out."""
+    return {name: value for name, value in (SIZES | overrides).items() if value != ...}
 
 
 def _distribution(name, width):

@@ -149,6 +149,14 @@ FOREIGN = {
 
 ROWS = NATIVE | FOREIGN
 
+REAL = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "llama",
+    "ibm-granite/granite-3.1-1b-a400m-instruct": "granitemoe",
+    "openai-community/gpt2": "gpt2",
+}
+"""Published checkpoints that are tested too, each with its model_type."""
+
 
 def row_checkpoint(folder, row, **more):
     return tiny_checkpoint(folder, row.partition("-")[0], **ROWS[row] | more)

@@ -29,7 +29,7 @@ def open_model(
         name, settings = _text_model(checkpoint.settings)
         family = {**FAMILIES, **added}.get(name)
         if family and config.model_impl != "transformers":
-            return _read(family, settings, dtype).decoder()
+            return read_family(family, settings, dtype).decoder()
         if config.model_impl in ("ferrule", "vllm"):
             raise FerruleError(f"no family has model_type {name!r}: leave model_impl at 'auto'")
         from ferrule.models.foreign import Foreign  # transformers is slow to import
@@ -63,7 +63,7 @@ def _text_model(settings: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return name, settings
 
 
-def _read(family: type[Dense], settings: dict[str, Any], dtype: torch.dtype) -> Dense:
+def read_family(family: type[Dense], settings: dict[str, Any], dtype: torch.dtype) -> Dense:
     for name, values in family.fixed.items():
         if (value := settings.get(name)) is not None and value not in values:
             raise FerruleError(f"{name}={value!r} is not supported for this family")

@@ -12,6 +12,7 @@ from ferrule.frontend.generation import Completion
 from ferrule.frontend.intake import Intake
 from ferrule.logprobs import TokenLogprobs
 from ferrule.outputs import CompletionOutput
+from ferrule.protocol import Ints
 from ferrule.replies import Call, Part, ReplyParser, Text, Thought
 from ferrule.server.refusals import Refusal
 
@@ -28,6 +29,7 @@ class Delta(Struct):
     logprobs: list[TokenLogprobs] | None
     ending: Ending | None = None
     stop_reason: int | str | None = None
+    routed_experts: Ints | None = None
 
 
 class Usage(NamedTuple):
@@ -63,6 +65,7 @@ class Choice:
         delta = Delta(self._index, parts, new.token_ids, new.logprobs)
         if new.finish_reason:
             delta.ending, delta.stop_reason = self._ending(new), new.stop_reason
+            delta.routed_experts = new.routed_experts
         return delta
 
     def _parse(self, parser: ReplyParser, new: CompletionOutput) -> list[Part]:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from ferrule.backend import LatentAttention, LatentSpec, NormSpec
 from ferrule.checks import Count, Positive
 from ferrule.models.blocks import Block, Latent
-from ferrule.models.families.dense import Dense, each_head, path, respecified
+from ferrule.models.families.dense import Dense, each_head, path
 from ferrule.models.families.sparse import ExpertCount, groups_of, mixture
 from ferrule.models.operation import Operation, Source
 from ferrule.models.rope import Rope, read_settings
@@ -49,7 +49,8 @@ class Deepseek(Dense, kw_only=True):
         if rank := self.q_lora_rank:
             module, norm = (path(layer, f"self_attn.q_{x}") for x in ("b_proj", "a_layernorm"))
             q_up = self.linear(rank, heads * size, [module], norm=norm, rows=q_rows)
-            q_up, q_rows = respecified(q_up, norm=self._inner_norm(rank)), list(range(rank))
+            q_up.spec = dataclasses.replace(q_up.spec, norm=self._inner_norm(rank))  # type: ignore[call-arg]
+            q_rows = list(range(rank))
         first = len(q_rows)
         rows = [*q_rows, *range(first, first + latent), *(first + latent + i for i in order)]
         modules = f"self_attn.{'q_a' if rank else 'q'}_proj", "self_attn.kv_a_proj_with_mqa"
@@ -93,6 +94,8 @@ class Deepseek(Dense, kw_only=True):
 
 
 class DeepseekV2(Deepseek, kw_only=True):
+    """DeepSeek-V2 and V2-Lite."""
+
     max_position_embeddings: Positive = 2048
     topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
 
@@ -107,6 +110,8 @@ class DeepseekV2(Deepseek, kw_only=True):
 
 
 class DeepseekV3(Deepseek, kw_only=True):
+    """DeepSeek-V3 and R1."""
+
     max_position_embeddings: Positive = 4096
     n_group: Positive | None = 8
     topk_group: Positive | None = 4

@@ -1,6 +1,5 @@
 """The pre-norm decoder with SwiGLU and grouped queries, which every family varies."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -242,7 +241,3 @@ def each_head(starts: Sequence[int], order: Sequence[int]) -> list[int]:
 
 def windows_of(layer_types: Sequence[str] | None, window: int | None) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in layer_types or ()]
-
-
-def respecified(operation: Operation, **changes: Any) -> Operation:
-    return dataclasses.replace(operation, spec=dataclasses.replace(operation.spec, **changes))

@@ -11,6 +11,8 @@ _NAMES = MixtureNames(
 
 
 class Ernie(Dense, kw_only=True):
+    """ERNIE 4.5, dense."""
+
     num_key_value_heads: Positive | None = 2
     head_dim: Positive | None = 128
     max_position_embeddings: Positive = 131072
@@ -25,6 +27,8 @@ class Ernie(Dense, kw_only=True):
 
 
 class ErnieMoe(Ernie, kw_only=True):
+    """ERNIE 4.5 with experts."""
+
     num_key_value_heads: Positive | None = 4
     head_dim: Positive | None = None
     moe_num_experts: ExpertCount = 64

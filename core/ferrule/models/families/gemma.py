@@ -11,6 +11,8 @@ from ferrule.models.rope import Rope
 
 
 class Gemma2(Dense, kw_only=True):
+    """Gemma 2."""
+
     vocab_size: Positive = 256000
     num_attention_heads: Positive = 8
     num_key_value_heads: Positive | None = 4
@@ -57,6 +59,8 @@ class Gemma2(Dense, kw_only=True):
 
 
 class Gemma3(Gemma2, kw_only=True):
+    """Gemma 3, text only."""
+
     vocab_size: Positive = 262208
     max_position_embeddings: Positive = 131072
     sliding_window_pattern: Positive = 6

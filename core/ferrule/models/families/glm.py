@@ -8,6 +8,8 @@ from ferrule.models.families.sparse import ExpertCount, mixture
 
 
 class Glm(Dense, kw_only=True):
+    """GLM-4-9B."""
+
     num_key_value_heads: Positive | None = 2
     head_dim: Positive | None = 128
     max_position_embeddings: Positive = 131072
@@ -22,12 +24,16 @@ class Glm(Dense, kw_only=True):
 
 
 class Glm4(Glm, kw_only=True):
+    """GLM-4-0414."""
+
     names = Glm.names._replace(
         after_mixer="post_self_attn_layernorm", after_mlp="post_mlp_layernorm"
     )
 
 
 class Glm4Moe(Glm, kw_only=True):
+    """GLM-4.5 and later."""
+
     num_key_value_heads: Positive | None = 8
     head_dim: Positive | None = None
     rms_norm_eps: float = 1e-5

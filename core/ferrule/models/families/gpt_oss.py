@@ -16,6 +16,8 @@ _YARN = {"type": "yarn", "factor": 32, "truncate": False, "original_max_position
 
 
 class GptOss(Dense, kw_only=True):
+    """gpt-oss."""
+
     num_key_value_heads: Positive | None = 8
     head_dim: Positive | None = 64
     max_position_embeddings: Positive = 131072

@@ -19,6 +19,8 @@ _MIXTURE = MixtureNames(router=("block_sparse_moe.router.layer", "block_sparse_m
 
 
 class Granite(Llama, kw_only=True):
+    """Granite 3."""
+
     embedding_multiplier: float = 1.0
     attention_multiplier: float = 1.0
     residual_multiplier: float = 1.0
@@ -43,6 +45,8 @@ class Granite(Llama, kw_only=True):
 
 
 class GraniteMoe(Granite, kw_only=True):
+    """GraniteMoE."""
+
     num_local_experts: ExpertCount = 8
     num_experts_per_tok: Count = 2
     shared_intermediate_size: Count = 0
@@ -71,6 +75,8 @@ class GraniteMoe(Granite, kw_only=True):
 
 
 class GraniteHybrid(GraniteMoe, kw_only=True):
+    """Granite 4."""
+
     shared_intermediate_size: Count = 1024
     position_embedding_type: Literal["rope", "nope"] | None = None
     layer_types: (

@@ -13,6 +13,8 @@ _NAMES = MixtureNames(router=("mlp.gate.wg",), shared="mlp.shared_mlp")
 
 
 class Hunyuan(Dense, kw_only=True):
+    """HunYuan, dense."""
+
     max_position_embeddings: Positive = 2048
     rms_norm_eps: float = 1e-5
     attention_bias: bool = False
@@ -31,6 +33,8 @@ class Hunyuan(Dense, kw_only=True):
 
 
 class HunyuanMoe(Hunyuan, kw_only=True):
+    """HunYuan with experts."""
+
     num_experts: ExpertCount | list[ExpertCount] = 1
     moe_topk: Positive | list[Positive] = 1
 

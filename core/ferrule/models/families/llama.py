@@ -5,6 +5,8 @@ from ferrule.models.families.dense import Dense
 
 
 class Llama(Dense, kw_only=True):
+    """Llama 2 and 3, SmolLM2."""
+
     max_position_embeddings: Positive = 2048
     attention_bias: bool = False
     mlp_bias: bool = False

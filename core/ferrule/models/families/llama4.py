@@ -34,6 +34,8 @@ class SharpenedAttention(Attention):
 
 
 class Llama4(Dense, kw_only=True):
+    """Llama 4, text only."""
+
     num_key_value_heads: Positive | None = 8
     head_dim: Positive | None = 128
     max_position_embeddings: Positive = 131072

@@ -13,6 +13,8 @@ _MIXTRAL = MixtureNames(
 
 
 class Mistral(Dense, kw_only=True):
+    """Mistral and Ministral."""
+
     num_key_value_heads: Positive | None = 8
     max_position_embeddings: Positive = 131072
     sliding_window: Positive | None = 4096
@@ -24,6 +26,8 @@ class Mistral(Dense, kw_only=True):
 
 
 class Mixtral(Mistral, kw_only=True):
+    """Mixtral."""
+
     rms_norm_eps: float = 1e-5
     sliding_window: Positive | None = None
     num_local_experts: ExpertCount = 8

@@ -11,6 +11,8 @@ from ferrule.models.operation import Operation, Source
 
 
 class Olmoe(Dense, kw_only=True):
+    """OLMoE."""
+
     max_position_embeddings: Positive = 4096
     rms_norm_eps: float = 1e-5
     attention_bias: bool = False

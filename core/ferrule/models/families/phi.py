@@ -5,6 +5,8 @@ from ferrule.models.families.dense import Dense, Names
 
 
 class Phi3(Dense, kw_only=True):
+    """Phi-3, 3.5 and 4."""
+
     max_position_embeddings: Positive = 4096
     rms_norm_eps: float = 1e-5
     sliding_window: Positive | None = None

@@ -5,6 +5,8 @@ from ferrule.models.families.dense import Dense, LayerTypes, windows_of
 
 
 class Qwen2(Dense, kw_only=True):
+    """Qwen2 and 2.5."""
+
     num_key_value_heads: Positive | None = 32
     use_sliding_window: bool = False
     sliding_window: Positive | None = 4096
@@ -22,6 +24,8 @@ class Qwen2(Dense, kw_only=True):
 
 
 class Qwen3(Qwen2, kw_only=True):
+    """Qwen3, dense."""
+
     head_dim: Positive | None = 128
     attention_bias: bool = False
 

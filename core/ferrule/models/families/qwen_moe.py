@@ -39,6 +39,8 @@ class QwenMoe(Dense, kw_only=True):
 
 
 class Qwen2Moe(QwenMoe, kw_only=True):
+    """Qwen1.5-MoE and Qwen2-MoE."""
+
     num_key_value_heads: Positive | None = 16
     shared_expert_intermediate_size: Count = 5632
     qkv_bias: bool = True
@@ -56,6 +58,8 @@ class Qwen2Moe(QwenMoe, kw_only=True):
 
 
 class Qwen3Moe(QwenMoe, kw_only=True):
+    """Qwen3 with experts."""
+
     num_key_value_heads: Positive | None = 4
     attention_bias: bool = False
 

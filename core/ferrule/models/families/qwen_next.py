@@ -14,6 +14,8 @@ from ferrule.models.operation import Operation, Source
 
 
 class Qwen3Next(Qwen3Moe, kw_only=True):
+    """Qwen3-Next."""
+
     num_key_value_heads: Positive | None = 2
     head_dim: Positive | None = 256
     shared_expert_intermediate_size: Count = 512

@@ -1,7 +1,9 @@
 """What OpenAI's chat and completions have in common, with vLLM's extra fields."""
 
+import io
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from msgspec import Meta, Struct
 from msgspec.json import encode
 
@@ -177,6 +179,9 @@ class ChoicesWriter(Writer):
         """vLLM's."""
         if delta.ending:
             choice["stop_reason"] = delta.stop_reason
+        if delta.routed_experts is not None:
+            np.save(file := io.BytesIO(), delta.routed_experts.astype(np.int16))
+            choice["routed_experts"] = file.getvalue()  # bytes are sent as base64
         if self.with_token_ids:
             choice["token_ids"] = delta.token_ids
 
