@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch_npu import npu
 
 from . import streams
-from .memory import host_view
+from .memory import host_view, place
 from .references.limits import require
 
 launches = collections.Counter[str]()
@@ -83,9 +83,9 @@ class _Operator:
                 Tensor, lambda tensor: tensor.clone() if tensor.is_cpu else tensor, (args, kwargs)
             )
         args, kwargs, outputs = tree_map(host_view, (args, kwargs, tree_leaves(result)))
-        if not npu.is_bf16_supported():
-            dtypes = {getattr(each, "dtype", None) for each in tree_leaves((args, kwargs, outputs))}
-            require(torch.bfloat16 not in dtypes, f"{self._name}: this chip has no bfloat16")
+        for tensor in tree_leaves((args, kwargs, outputs)):
+            if isinstance(tensor, Tensor):
+                self._check(tensor)
 
         def task() -> None:
             values = tree_leaves(self._compute(args, kwargs))
@@ -96,6 +96,12 @@ class _Operator:
                     output.copy_(value)
 
         streams.submit(task)
+
+    def _check(self, tensor: Tensor) -> None:
+        if tensor.dtype == torch.bfloat16:
+            require(npu.is_bf16_supported(), f"{self._name}: this chip has no bfloat16")
+        if place(tensor) == "NZ":  # the rig keeps it row-major, which would hide a wrong reading
+            require(tensor.itemsize == 2, f"{self._name}: NZ is read as 16-bit numbers only")
 
     def _compute(self, args: Any, kwargs: Any) -> Any:
         if self._op.namespace == "aten":

@@ -12,8 +12,11 @@ from tests.support import SMOL
 
 ON_RIG = Path(__file__).with_name("on_rig")
 NATIVE = {
-    "A2": {"AscendLinear", "AscendAttention", "AscendNorm", "AscendSampler", "UpdatedGraphs"},
-    "310P": {"Linear310P", "Attention310P", "AscendNorm", "DecodeGraphs"},
+    "A2": {
+        *("AscendLinear", "AscendAttention", "WindowAttention", "AscendLatent"),
+        *("AscendRouter", "AscendExperts", "AscendSampler", "UpdatedGraphs"),
+    },
+    "310P": {"Linear310P", "Attention310P", "Recurrent310P", "Experts310P", "DecodeGraphs"},
 }
 NATIVE["A3"] = NATIVE["A2"]
 
@@ -32,11 +35,18 @@ def doctor(chip, **options):
     return json.loads(run(chip, "ferrule", "doctor", "--json", **options).stdout)
 
 
-@pytest.mark.parametrize("chip", CHIPS)
-def test_the_tests_in_on_rig_pass(chip, tmp_path):
-    files = "every_chip.py", "only_310p.py" if chip == "310P" else "a2_and_a3.py"
+@pytest.mark.parametrize(
+    ("chip", "files"),
+    [
+        ("A2", "every_chip a2_and_a3 experts_and_latents"),
+        ("A3", "every_chip a2_and_a3"),
+        pytest.param("A3", "experts_and_latents", marks=pytest.mark.long),
+        ("310P", "every_chip only_310p"),
+    ],
+)
+def test_the_tests_in_on_rig_pass(chip, files, tmp_path):
     options = "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"
-    run(chip, "pytest", *options, *(ON_RIG / name for name in files))
+    run(chip, "pytest", *options, *(ON_RIG / f"{name}.py" for name in files.split()))
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -45,7 +55,7 @@ def test_the_conformance_suite_passes(chip):
     report = json.loads(result.stdout)
     assert (report["platform"], report["failure"]) == ("ascend", None)
     passed = {r["kernel"].split(".")[-1] for r in report["results"] if r["status"] == "passed"}
-    assert passed >= NATIVE[chip] | {"HcclCommunicator"}
+    assert passed >= NATIVE[chip] | {"AscendNorm", "HcclCommunicator"}
 
 
 @pytest.mark.parametrize(

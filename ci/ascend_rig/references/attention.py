@@ -2,6 +2,7 @@
 
 import itertools
 
+import torch
 from torch import Tensor
 
 from ..memory import place
@@ -25,51 +26,91 @@ def scatter_pa_kv_cache(
     require(all(place(tensor) == "ND" for tensor in tensors), "the ND format")
     require(all(tensor.is_contiguous() for tensor in (*tensors, slot_mapping)), "contiguous inputs")
     require_one_dtype(*tensors)
-    require(key.dim() == 3 and key_cache.shape[2:] == key.shape[1:], "a cache of whole heads")
+    require(key.dim() == 3 and key.shape[:2] == value.shape[:2], "a value for each key")
+    sizes = key_cache.shape[2:], value_cache.shape[2:]
+    require(sizes == (key.shape[1:], value.shape[1:]), "a cache of whole heads")
     blocks, offsets = paging.locate(slot_mapping, len(key), *key_cache.shape[:2])
     key_cache[blocks, offsets], value_cache[blocks, offsets] = key, value
 
 
-@reference("npu::npu_fused_infer_attention_score", "A2", "A3")
+@reference("npu::npu_fused_infer_attention_score_v2", "A2", "A3")
 def fused_infer_attention_score(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    query_rope: Tensor | None,
+    key_rope: Tensor | None,
     atten_mask: Tensor | None,
+    learnable_sink: Tensor | None,
     block_table: Tensor,
     block_size: int,
-    actual_seq_lengths: list[int],
-    actual_seq_lengths_kv: list[int],
-    num_heads: int,
+    actual_seq_qlen: list[int],
+    actual_seq_kvlen: list[int],
+    num_query_heads: int,
     num_key_value_heads: int,
-    scale: float,
+    softmax_scale: float,
     input_layout: str,
     sparse_mode: int,
-    softmax_lse_flag: bool,
+    pre_tokens: int,
+    next_tokens: int,
+    return_softmax_lse: bool,
     workspace: object = None,
     out: object = None,
     **rest: object,
 ) -> Tensor:
     require_unset(rest)
     paged = input_layout == "TND" and block_table is not None
-    require(paged and sparse_mode == 3 and not softmax_lse_flag, "paged causal TND, to be modelled")
-    require_one_dtype(query, key, value)
+    require(paged and not return_softmax_lse, "paged TND, to be modelled")
+    tensors = [x for x in (query, key, value, query_rope, key_rope) if x is not None]
+    require_one_dtype(*tensors)
     require(query.dtype in HALVES, "float16 or bfloat16")
-    require(all(tensor.is_contiguous() for tensor in (query, key, value)), "contiguous inputs")
+    require(all(tensor.is_contiguous() for tensor in tensors), "contiguous inputs")
 
     _, heads, size = query.shape
-    kv_heads = num_key_value_heads or num_heads
-    require(heads == num_heads <= 256, "at most 256 heads")
-    require(heads % kv_heads == 0 and heads // kv_heads <= 64, "equal groups of at most 64 heads")
-    require(size in (64, 128, 192), "a head size of 64, 128 or 192")
+    kv_heads = num_key_value_heads or num_query_heads
+    counts = [end - start for start, end in itertools.pairwise([0, *actual_seq_qlen])]
+    require(heads == num_query_heads <= 256, "at most 256 heads")
     require(block_size in (128, 256, 384, 512), "a block size of 128, 256, 384 or 512")
     require(key.shape == value.shape == (len(key), block_size, kv_heads * size), "a flat cache")
     require(kv_heads * size <= 65535, "at most 65535 numbers to a token")
+    require(key.numel() < 2**31, "a cache of under 2^31 numbers")
+    require(len(counts) <= 4096, "at most 4096 requests")
+    require(max(counts) > 1 or max(actual_seq_kvlen) <= 262144, "decodes within 262144 keys")
+    _check_mask(sparse_mode, atten_mask, max(counts), pre_tokens, next_tokens)
+    if learnable_sink is not None:
+        fits = (learnable_sink.dtype, learnable_sink.shape) == (torch.bfloat16, (heads,))
+        require(fits and size <= 128, "a bfloat16 sink for each head, and values of at most 128")
+
+    if query_rope is None or key_rope is None:
+        require(query_rope is key_rope, "both query_rope and key_rope, or neither")
+        require(
+            heads % kv_heads == 0 and heads <= 64 * kv_heads, "equal groups of at most 64 heads"
+        )
+        require(size in (64, 128), "a head size of 64 or 128")
+    else:
+        require((size, kv_heads) == (512, 1), "one latent of 512")
+        require(heads <= 128 and heads.bit_count() == 1, "a power of two of heads, up to 128")
+        shapes = (*query.shape[:2], 64), (*key.shape[:2], 64)
+        require((query_rope.shape, key_rope.shape) == shapes, "turned parts of 64")
+        # The wheel's help has these three limits, which the page has since dropped.
+        require(block_size == 128, "latents in blocks of 128")
+        require(max(counts) <= 16, "at most 16 queries to a request")
+        require(sparse_mode == (3 if max(counts) > 1 else 0), "a mask just for several queries")
+        query, key = torch.cat([query, query_rope], dim=2), torch.cat([key, key_rope], dim=2)
+    return paging.attend(
+        *(query, key, value, block_table, counts, actual_seq_kvlen, softmax_scale),
+        before=pre_tokens if sparse_mode == 4 else 2**31,
+        sinks=learnable_sink,
+    )
+
+
+def _check_mask(mode: int, mask: Tensor | None, most_queries: int, before: int, after: int) -> None:
+    if mode == 0:
+        require(mask is None and most_queries == 1, "lone queries and no mask, to be modelled")
+        return
+    require(mode == 3 or (mode, after) == (4, 0), "a causal mode, to be modelled")
+    require(mode == 3 or (most_queries > 1 and before >= 0), "several queries, to heed pre_tokens")
     require(
-        atten_mask is not None and atten_mask.itemsize == 1 and paging.is_causal(atten_mask, 1),
+        mask is not None and mask.itemsize == 1 and paging.is_causal(mask, 1),
         "an 8-bit mask of 2048 x 2048, with ones above the diagonal",
     )
-    counts = [end - start for start, end in itertools.pairwise([0, *actual_seq_lengths])]
-    require(len(counts) <= 4096, "at most 4096 requests")
-    require(max(counts) > 1 or max(actual_seq_lengths_kv) <= 262144, "decodes within 262144 keys")
-    return paging.attend(query, key, value, block_table, counts, actual_seq_lengths_kv, scale)

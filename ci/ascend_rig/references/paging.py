@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .limits import require
@@ -25,9 +24,15 @@ def attend(
     counts: Sequence[int],
     lengths: Sequence[int],
     scale: float,
+    *,
+    before: int = 2**31,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """Causal, over caches of [blocks, block_size, ...] that hold whole heads in order."""
-    block_size, head_size = keys.shape[1], query.shape[2]
+    """Causal, over caches of [blocks, block_size, ...] that hold whole heads in order.
+
+    A query sees its own key, and so many `before` it.
+    """
+    block_size, kv_heads = keys.shape[1], keys[0, 0].numel() // query.shape[2]
     require(block_table.dtype == torch.int32 and block_table.dim() == 2, "a 2-D int32 block table")
     require(len(counts) == len(lengths) == len(block_table), "lengths and blocks for each request")
     require(min(counts) > 0 and sum(counts) == len(query), "query lengths that cover the tokens")
@@ -39,15 +44,17 @@ def attend(
         require(len(q) <= length, "a key for each query")
         blocks = row[: -(-length // block_size)]
         require(blocks.min() >= 0 and blocks.max() < len(keys), "blocks within the cache")
-        k, v = (
-            c[blocks].flatten(0, 1)[:length].reshape(length, -1, head_size) for c in (keys, values)
-        )
-        q, k, v = (x.transpose(0, 1).float() for x in (q, k, v))
-        visible = torch.ones(q.shape[1], length, dtype=torch.bool).tril(length - q.shape[1])
-        outputs.append(
-            F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
-        )
-    return torch.cat(outputs, dim=1).transpose(0, 1).to(query.dtype)
+        seen = torch.arange(max(0, length - len(q) - before), length)
+        slots = blocks[seen // block_size], seen % block_size
+        k, v = (c[slots].reshape(len(seen), kv_heads, -1).float() for c in (keys, values))
+        scores = torch.einsum("qngd,knd->ngqk", q.unflatten(1, (kv_heads, -1)).float(), k) * scale
+        distance = torch.arange(length - len(q), length)[:, None] - seen
+        scores.masked_fill_((distance < 0) | (distance > before), -torch.inf)
+        total = scores.logsumexp(dim=-1, keepdim=True)
+        if sinks is not None:
+            total = total.logaddexp(sinks.float().view(kv_heads, -1, 1, 1))
+        outputs.append(torch.einsum("ngqk,knd->qngd", (scores - total).exp(), v).flatten(1, 2))
+    return torch.cat(outputs).to(query.dtype)
 
 
 def is_causal(mask: Tensor, hidden: int) -> bool:

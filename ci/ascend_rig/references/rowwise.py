@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .limits import CHIP, reference, require, require_one_dtype
+from .limits import CHIP, reference, require, require_one_dtype, require_unset
 
 
 @reference("npu::npu_format_cast", "A2", "A3", "310P")
@@ -32,6 +32,18 @@ def swiglu(input: Tensor, dim: int) -> Tensor:
     require(input.shape[dim] % 2 == 0, "an even width")
     gate, up = input.float().chunk(2, dim)
     return (F.silu(gate) * up).to(input.dtype)
+
+
+@reference("npu::npu_clipped_swiglu", "A2", "A3")
+def clipped_swiglu(
+    x: Tensor, dim: int, alpha: float, limit: float, bias: float, interleaved: bool, **rest: object
+) -> Tensor:
+    require_unset(rest)
+    require(not interleaved, "halves, to be modelled")
+    require(x.dim() > 1 and x.is_contiguous(), "a contiguous input of at least 2 dimensions")
+    require(x.shape[dim] % 2 == 0, "an even width")
+    gate, up = x.float().clamp(max=limit).chunk(2, dim)
+    return (gate * (alpha * gate).sigmoid() * (up.clamp(min=-limit) + bias)).to(x.dtype)
 
 
 @reference("npu::npu_mrope", "A2", "A3")

@@ -1,69 +1,57 @@
-"""Attention on A2 and A3: one operator for prompts, chunks and decodes, in any mixture."""
+"""Attention on A2 and A3."""
 
 import torch
-import torch_npu
+import torch.nn.functional as F
 from torch import Tensor
 
-from ferrule.backend import AttentionSpec, Shape, Step
+from ferrule.backend import AttentionBackend, AttentionSpec, Shape, Step
+from ferrule_ascend.fused import Fused, Lengths, causal
 from ferrule_ascend.norm import refuse_norm
-from ferrule_ascend.paged import PagedAttention, causal_mask
 
 
-def within_limits(shape: Shape) -> bool:
-    """Whether the operator takes a step of this shape."""
-    return shape.requests <= 4096 and shape.context <= 262144
-
-
-def host_lengths(step: Step) -> dict[str, list[int]]:
-    """The operator's arguments that come from the host, and that a graph therefore freezes."""
-    return {
-        "actual_seq_lengths": step.host.query_starts[1:].tolist(),
-        "actual_seq_lengths_kv": step.host.lengths.tolist(),
-    }
-
-
-class AscendAttention(PagedAttention):
-    """The cache has the reference's layout, so the reference can take over for a step."""
+class AscendAttention(Fused[AttentionSpec], AttentionBackend):
+    handles = frozenset({"qk_norm", "late_norm", "sinks"})
 
     @classmethod
     def refuses(cls, spec: AttentionSpec) -> str | None:
         if spec.dtype not in (torch.bfloat16, torch.float16):
             return "needs bfloat16 or float16"
-        if spec.head_size not in (64, 128, 192):
-            return "needs a head size of 64, 128 or 192"
+        if spec.sinks and spec.dtype != torch.bfloat16:
+            return "needs bfloat16 for sinks"
+        if spec.head_size not in (64, 128):
+            return "needs a head size of 64 or 128"
         if spec.heads > 256 or spec.heads > 64 * spec.kv_heads:
             return "needs at most 256 heads, and at most 64 to each KV head"
         return refuse_norm(spec.qk_norm)
 
-    def allocate(self, num_blocks: int) -> tuple[Tensor, ...]:
-        """Zeroed, since a kernel that reads whole tiles may multiply a masked slot by zero."""
-        spec, device = self.spec, self.platform.device
-        shape = (num_blocks, self.block_size, spec.kv_heads, spec.head_size)
-        return tuple(torch.zeros(shape, dtype=spec.dtype, device=device) for _ in range(2))
-
-    def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """In float32: the operator wants one dtype, and a 16-bit table would lose accuracy."""
-        wide = (x.float().flatten(1) for x in (q, k))
-        new_q, new_k = torch_npu.npu_mrope(positions, *wide, self.rope, self.spec.head_size)
-        return new_q.to(q.dtype).view(q.shape), new_k.to(k.dtype).view(k.shape)
-
-    def write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
-        torch_npu.npu_scatter_pa_kv_cache(k, v.contiguous(), *self.cache, slots, cache_mode="Norm")
-
     def attend(self, q: Tensor, step: Step) -> Tensor:
-        if not within_limits(step.shape):
+        if not self.takes(step.shape):
             return super().attend(q, step)
-        out, _ = torch_npu.npu_fused_infer_attention_score(
-            q,
-            *(cache.flatten(2) for cache in self.cache),
-            input_layout="TND",
-            num_heads=self.spec.heads,
-            num_key_value_heads=self.spec.kv_heads,
-            scale=self.spec.scale,
-            block_table=step.block_table,
-            block_size=self.block_size,
-            sparse_mode=3,  # causal, with the last query at the last key
-            atten_mask=causal_mask(1, torch.int8, q.device),
-            **host_lengths(step),
+        return self.attend_to(step.block_table, q, step)
+
+    def attend_to(self, table: Tensor, q: Tensor, step: Step) -> Tensor:
+        spec, (keys, values), arguments = self.spec, self.cache, causal(q.device)
+        if spec.window:
+            arguments |= {"sparse_mode": 4, "pre_tokens": spec.window - 1, "next_tokens": 0}
+        if spec.sinks:
+            arguments["learnable_sink"] = self.sinks
+        return self.fused(
+            q, keys, values, step, block_table=table, softmax_scale=spec.scale, **arguments
         )
-        return out
+
+
+class WindowAttention(AscendAttention):
+    """The operator ignores a window if all requests have one query, so a dummy brings two."""
+
+    handles = AscendAttention.handles | {"window"}
+
+    def num_requests(self, shape: Shape) -> int:
+        return shape.requests + 1
+
+    def lengths(self, step: Step) -> Lengths:
+        ends, keys = super().lengths(step)
+        return [*ends, ends[-1] + 2], [*keys, 2]
+
+    def attend_to(self, table: Tensor, q: Tensor, step: Step) -> Tensor:
+        table, q = F.pad(table, (0, 0, 0, 1)), F.pad(q, (0, 0, 0, 0, 0, 2))
+        return super().attend_to(table, q, step)[:-2]

@@ -5,26 +5,27 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from ferrule.backend import AttentionSpec, Step
+from ferrule.backend import AttentionBackend, AttentionSpec, Step
+from ferrule_ascend.linear import TILE
 from ferrule_ascend.norm import refuse_norm
-from ferrule_ascend.paged import PagedAttention, causal_mask
-
-_TILE = 16
+from ferrule_ascend.paged import AscendPaged, causal_mask
 
 
-class Attention310P(PagedAttention):
+class Attention310P(AscendPaged[AttentionSpec], AttentionBackend):
+    handles = frozenset({"qk_norm", "late_norm"})
+
     @classmethod
     def refuses(cls, spec: AttentionSpec) -> str | None:
         if spec.dtype != torch.float16:
             return "needs float16"
-        if spec.head_size % _TILE or spec.head_size > 128:
+        if spec.head_size % TILE or spec.head_size > 128:
             return "needs a head size that is a multiple of 16, up to 128"
         return refuse_norm(spec.qk_norm)
 
     def allocate(self, num_blocks: int) -> tuple[Tensor, ...]:
         """Zeroed, since the mask is added to the scores and would leave a NaN standing."""
         spec, device = self.spec, self.platform.device
-        shape = (num_blocks, spec.kv_heads * spec.head_size // _TILE, self.block_size, _TILE)
+        shape = (num_blocks, spec.kv_heads * spec.head_size // TILE, self.block_size, TILE)
         return tuple(
             torch_npu.empty_with_format(
                 shape, dtype=spec.dtype, device=device, acl_format=torch_npu.Format.FRACTAL_NZ

@@ -9,7 +9,7 @@ import torch
 from torch_npu import npu
 
 from ferrule.backend import Graph, GraphBackend, Shape, Step
-from ferrule_ascend.attention import host_lengths, within_limits
+from ferrule_ascend.fused import Arguments, updates_after, within_limits
 
 Result = TypeVar("Result")
 
@@ -26,12 +26,14 @@ class AclGraph(Graph[Result]):
 class UpdatedGraph(AclGraph[Result]):
     """A replay halts before each attention, until another stream has given that its lengths."""
 
-    def __init__(self, graph: Any, result: Result, finished: Any) -> None:
+    def __init__(
+        self, graph: Any, result: Result, updates: Callable[[Step], Arguments], finished: Any
+    ) -> None:
         super().__init__(graph, result)
-        self._finished = finished
+        self._updates, self._finished = updates, finished
 
     def replay(self, step: Step) -> Result:
-        lengths = host_lengths(step)
+        lengths = self._updates(step)
         self._finished.synchronize()  # or the update would reach the previous replay
         self._graph.replay()
         self._graph.update([lengths])  # the first layers run while the later ones are updated
@@ -91,7 +93,8 @@ class UpdatedGraphs(AclGraphs):
             self._mixed.add(step.shape)
         graph = npu.NPUGraph()
         graph.auto_dispatch_capture = True  # torch_npu notes each attention call, to issue it again
-        return UpdatedGraph(graph, self._record(graph, run, step), self._finished)
+        result = self._record(graph, run, step)
+        return UpdatedGraph(graph, result, updates_after(step), self._finished)
 
 
 @functools.cache

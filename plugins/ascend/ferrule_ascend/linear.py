@@ -6,22 +6,26 @@ from torch import Tensor
 from ferrule.backend import Linear, LinearSpec, NormSpec, Weights
 from ferrule_ascend.norm import refuse_norm, rms_norm
 
-_TILE = 16
+TILE = 16
+
+
+def to_nz(weight: Tensor) -> Tensor:
+    return torch_npu.npu_format_cast(weight, torch_npu.Format.FRACTAL_NZ)
 
 
 class AscendLinear(Linear):
-    handles = frozenset({"norm", "bias", "swiglu", "residual"})
+    handles = frozenset({"norm", "bias", "swiglu", "geglu", "post_norm", "scale", "residual"})
 
     @classmethod
     def refuses(cls, spec: LinearSpec) -> str | None:
-        return refuse_norm(spec.norm)
+        return refuse_norm(spec.norm) or refuse_norm(spec.post_norm)
 
     def pack(self, weights: Weights) -> Weights:
         """Only whole tiles of 16-bit numbers go to NZ. torch_npu's product takes either layout."""
         weight = weights["weight"]
-        if weight.itemsize != 2 or any(size % _TILE for size in weight.shape):
+        if weight.itemsize != 2 or any(size % TILE for size in weight.shape):
             return weights
-        return weights | {"weight": torch_npu.npu_format_cast(weight, torch_npu.Format.FRACTAL_NZ)}
+        return weights | {"weight": to_nz(weight)}
 
     def norm(self, x: Tensor, weight: Tensor, spec: NormSpec) -> Tensor:
         return rms_norm(x, weight, spec)

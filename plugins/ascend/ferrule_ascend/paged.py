@@ -1,18 +1,22 @@
 """What the attention of every chip has in common."""
 
 import functools
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ferrule.backend import AttentionBackend, NormSpec
+from ferrule.backend import NormSpec, Paged, Spec
 from ferrule_ascend.norm import rms_norm
+
+S = TypeVar("S", bound=Spec)
 
 _MASK_SIZE = 2048
 
 
-class PagedAttention(AttentionBackend):
-    handles = frozenset({"qk_norm"})  # no operator is documented to decode within a window
+class AscendPaged(Paged[S]):
+    """It stands before the interface in a kernel's bases."""
+
     block_size = 128
     capturable = True
 

@@ -8,13 +8,17 @@ import torch
 from torch_npu import npu
 
 from ferrule.backend import GraphBackend, Kernel, Platform
-from ferrule_ascend.attention import AscendAttention
+from ferrule_ascend.attention import AscendAttention, WindowAttention
 from ferrule_ascend.attention_310p import Attention310P
 from ferrule_ascend.communicator import HcclCommunicator
+from ferrule_ascend.experts import AscendExperts, Experts310P
 from ferrule_ascend.graphs import DecodeGraphs, UpdatedGraphs
 from ferrule_ascend.installation import require_nnal
+from ferrule_ascend.latent import AscendLatent
 from ferrule_ascend.linear import AscendLinear, Linear310P
 from ferrule_ascend.norm import AscendNorm
+from ferrule_ascend.recurrent_310p import Recurrent310P
+from ferrule_ascend.router import AscendRouter
 from ferrule_ascend.sampler import AscendSampler
 
 
@@ -24,6 +28,10 @@ class AscendPlatform(Platform):
     kernels: Sequence[type[Kernel[Any]]] = (
         AscendLinear,
         AscendAttention,
+        WindowAttention,
+        AscendLatent,
+        AscendRouter,
+        AscendExperts,
         AscendNorm,
         AscendSampler,
     )
@@ -46,7 +54,7 @@ class AscendPlatform(Platform):
 
 
 class Platform310P(AscendPlatform):
-    kernels = (Linear310P, Attention310P, AscendNorm)
+    kernels = (Linear310P, Attention310P, Recurrent310P, Experts310P, AscendNorm)
     dtypes = (torch.float16,)
     max_num_seqs = 128
     max_num_batched_tokens = 2048

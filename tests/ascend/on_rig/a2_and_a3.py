@@ -6,17 +6,13 @@ import torch_npu
 from ascend_rig.references.limits import LimitError
 
 from ferrule.backend import AttentionSpec, Filters, Sampler, SamplerSpec, Sampling, Shape
-from ferrule_ascend import attention, graphs
+from ferrule_ascend import attention, fused, graphs
 from ferrule_ascend.paged import causal_mask
 from ferrule_ascend.sampler import AscendSampler
-from tests.ascend.on_rig.driving import check_mixed_batch, graph_shapes, start
+from tests.ascend.on_rig.driving import check_mixed_batch, graph_shapes, start, zeros
 
 pytestmark = pytest.mark.usefixtures("platform")
-FUSED = "npu::npu_fused_infer_attention_score"
-
-
-def zeros(*shape, dtype=torch.float16):
-    return torch.zeros(shape, dtype=dtype, device="npu")
+FUSED = "npu::npu_fused_infer_attention_score_v2"
 
 
 def test_the_sampler_keeps_what_the_reference_keeps_and_never_waits(platform):
@@ -64,7 +60,7 @@ def test_a_step_past_the_limits_gets_no_graph(platform, requests, context, taken
 
 
 def test_the_reference_takes_over_a_step_past_the_limits(model, monkeypatch, launches):
-    monkeypatch.setattr(attention, "within_limits", lambda shape: shape.requests <= 2)
+    monkeypatch.setattr(fused, "within_limits", lambda shape: shape.requests <= 2)
     check_mixed_batch(start(model, enforce_eager=True), model, torch.bfloat16)
     assert 0 < launches[FUSED] < launches["npu::npu_scatter_pa_kv_cache"]
 
@@ -74,6 +70,7 @@ def test_the_reference_takes_over_a_step_past_the_limits(model, monkeypatch, lau
     [
         ({"dtype": torch.float32}, "bfloat16 or float16"),
         ({"head_size": 256}, "head size"),
+        ({"sinks": True}, "bfloat16 for sinks"),
         ({"heads": 65}, "at most 64"),
         ({"heads": 264, "kv_heads": 8}, "at most 256"),
     ],
@@ -83,12 +80,16 @@ def test_attention_refuses_what_the_operator_excludes(change, reason):
     assert reason in attention.AscendAttention.refuses(AttentionSpec(**usual | change))
 
 
+def test_a_cache_that_the_operator_cannot_address_is_refused(platform):
+    spec = AttentionSpec(dtype=torch.float16, heads=8, kv_heads=8, head_size=128, scale=1)
+    with pytest.raises(RuntimeError, match="16383 blocks, not 16384: lower kv_cache_memory_bytes"):
+        attention.AscendAttention(spec, platform).allocate(16384)
+
+
 def test_the_rig_shows_a_stale_length(model, monkeypatch):
-    first = {}
+    first, lengths = {}, fused.Fused.lengths
     monkeypatch.setattr(
-        graphs,
-        "host_lengths",
-        lambda step: first.setdefault(step.shape, attention.host_lengths(step)),
+        fused.Fused, "lengths", lambda self, step: first.setdefault(step.shape, lengths(self, step))
     )
     with pytest.raises(AssertionError, match=r"< \(1.5 \*"):
         check_mixed_batch(start(model), model, torch.bfloat16)
@@ -98,17 +99,22 @@ def attend(size=128, block_size=128, heads=2, tokens=1, **changes):
     cache = zeros(1, block_size, size)
     arguments = {
         "input_layout": "TND",
-        "num_heads": heads,
+        "num_query_heads": heads,
         "num_key_value_heads": 1,
         "block_table": zeros(1, 1, dtype=torch.int32),
         "block_size": block_size,
         "sparse_mode": 3,
         "atten_mask": causal_mask(1, torch.int8, cache.device),
-        "actual_seq_lengths": [1],
-        "actual_seq_lengths_kv": [1],
+        "actual_seq_qlen": [1],
+        "actual_seq_kvlen": [1],
     }
     query = zeros(tokens, heads, size)
-    return torch_npu.npu_fused_infer_attention_score(query, cache, cache, **arguments | changes)
+    return torch_npu.npu_fused_infer_attention_score_v2(query, cache, cache, **arguments | changes)
+
+
+def attend_latent(heads=2, tokens=2):
+    rope = {"query_rope": zeros(tokens, heads, 64), "key_rope": zeros(1, 128, 64)}
+    attend(512, 128, heads, tokens, actual_seq_qlen=[tokens], actual_seq_kvlen=[tokens], **rope)
 
 
 def test_the_rig_shows_an_update_that_may_reach_an_earlier_replay():
@@ -146,8 +152,13 @@ def top_k(k):
         (lambda: attend(block_size=16), "a block size"),
         (lambda: attend(heads=65), "at most 64 heads"),
         (lambda: attend(tokens=2), "cover the tokens"),
-        (lambda: attend(actual_seq_lengths_kv=[129]), "the whole of each length"),
+        (lambda: attend(actual_seq_kvlen=[129]), "the whole of each length"),
         (lambda: attend(atten_mask=zeros(2048, 2048, dtype=torch.int8)), "above the diagonal"),
+        (lambda: attend(sparse_mode=4, pre_tokens=8, next_tokens=0), "several queries, to heed"),
+        (lambda: attend(learnable_sink=zeros(2)), "a bfloat16 sink"),
+        (lambda: attend_latent(heads=3), "a power of two"),
+        (lambda: attend_latent(tokens=17), "at most 16 queries"),
+        (lambda: attend_latent(tokens=1), "a mask just for several queries"),
         (lambda: write(3, 3), "a distinct slot"),
         (lambda: write(-1), "within the cache"),
         (lambda: rotate(80), "multiple of 64 bytes"),

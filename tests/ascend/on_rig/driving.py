@@ -2,8 +2,20 @@
 
 import random
 
+import torch
+
 from ferrule import LLM, SamplingParams
 from tests.support import accuracy
+from tests.support.families import row_checkpoint
+
+
+def zeros(*shape, dtype=torch.float16):
+    return torch.zeros(shape, dtype=dtype, device="npu")
+
+
+def untied(folder, row, experts, **settings):
+    """Every token takes all the experts, so that rounding cannot change its choice."""
+    return row_checkpoint(folder, row, num_experts_per_tok=experts, **settings)
 
 
 def start(folder, **options):

@@ -17,6 +17,7 @@ from tests.support import tiny_checkpoint
 if CHIP == "310P":
     DTYPE = torch.float16
     LINEAR, ATTENTION, SAMPLER = "Linear310P", "Attention310P", "Sampler"
+    WINDOWS = "AttentionBackend"
     OPERATORS = {
         "npu::npu_apply_rotary_pos_emb",
         "atb::_npu_reshape_and_cache",
@@ -26,10 +27,11 @@ if CHIP == "310P":
 else:
     DTYPE = torch.bfloat16
     LINEAR, ATTENTION, SAMPLER = "AscendLinear", "AscendAttention", "AscendSampler"
+    WINDOWS = "WindowAttention"
     OPERATORS = {
         "npu::npu_mrope",
         "npu::npu_scatter_pa_kv_cache",
-        "npu::npu_fused_infer_attention_score",
+        "npu::npu_fused_infer_attention_score_v2",
         "npu::npu_swiglu",
         "npu::npu_top_k_top_p",
     }
@@ -74,8 +76,8 @@ def test_a_replay_launches_no_norm(model, launches):
     [
         ("qwen2", {"head_dim": 64, "tie_word_embeddings": True}, ATTENTION),
         ("llama", {"head_dim": 80}, "Attention310P" if CHIP == "310P" else "AttentionBackend"),
-        ("llama", {"head_dim": 192}, "AttentionBackend" if CHIP == "310P" else ATTENTION),
-        ("mistral", {"head_dim": 128, "sliding_window": 40}, "AttentionBackend"),
+        ("llama", {"head_dim": 192}, "AttentionBackend"),
+        ("mistral", {"head_dim": 128, "sliding_window": 40}, WINDOWS),
     ],
 )
 def test_other_shapes_are_served_or_fall_back(tmp_path, family, settings, attention):
@@ -112,9 +114,10 @@ def test_whole_tiles_of_16_bit_weights_go_to_nz(platform, dtype, rows, tiled):
     assert (torch_npu.get_npu_format(linear.weight) == torch_npu.Format.FRACTAL_NZ) == tiled
 
 
-def test_a_narrow_norm_is_refused(platform):
+@pytest.mark.parametrize("feature", ["norm", "post_norm"])
+def test_a_narrow_norm_is_refused(platform, feature):
     norm = NormSpec(dtype=DTYPE, width=8, eps=1e-6)
-    spec = LinearSpec(dtype=DTYPE, in_features=8, out_features=16, norm=norm)
+    spec = LinearSpec(dtype=DTYPE, in_features=8, out_features=8, **{feature: norm})
     assert Chooser(platform).choose("linear", Linear, [spec]) is Linear
 
 

@@ -8,13 +8,17 @@ import torch_npu
 from ascend_rig.references.limits import LimitError
 
 from ferrule import FerruleError
-from tests.ascend.on_rig.driving import kernels, start
+from tests.ascend.on_rig.driving import (
+    check_mixed_batch,
+    graph_shapes,
+    kernels,
+    start,
+    untied,
+    zeros,
+)
+from tests.support.families import row_checkpoint
 
 pytestmark = pytest.mark.usefixtures("platform")
-
-
-def zeros(*shape, dtype=torch.float16):
-    return torch.zeros(shape, dtype=dtype, device="npu")
 
 
 def test_bfloat16_is_refused(model):
@@ -24,6 +28,25 @@ def test_bfloat16_is_refused(model):
 
 def test_float32_goes_to_the_reference_attention(model):
     assert kernels(start(model, dtype="float32"))["attention"] == "AttentionBackend"
+
+
+def test_experts_are_captured_with_the_reference_router(tmp_path, launches):
+    llm = start(untied(tmp_path, "qwen3_moe", 8))
+    check_mixed_batch(llm, tmp_path, torch.float16)
+    assert (kernels(llm)["router"], kernels(llm)["experts"]) == ("Router", "Experts310P")
+    assert launches.keys() >= {"npu::npu_moe_init_routing_v2", "npu::npu_grouped_matmul"}
+    assert {shape.decode for shape in graph_shapes(llm)} == {True}
+
+
+def test_recurrent_state_is_in_the_bytes_of_the_cache_but_not_in_nz(tmp_path):
+    llm = start(row_checkpoint(tmp_path, "granitemoehybrid-dense"))
+    operations = llm._pipeline.executor.worker.model.operations()
+    by_name = {each.name: each.kernel for each in operations}
+    state, keys = by_name["recurrent"].blocks, by_name["attention"].cache[0]
+    assert (state.data_ptr(), state.nbytes) == (keys.data_ptr(), keys.nbytes)
+    assert [torch_npu.get_npu_format(x).name for x in (state, keys)] == ["ND", "FRACTAL_NZ"]
+    with pytest.raises(LimitError, match="NZ is read as 16-bit numbers only"):
+        keys.view(torch.float32).zero_()
 
 
 def test_a_missing_nnal_is_an_error(model, monkeypatch):
@@ -55,6 +78,7 @@ def rotate(size):
         (lambda: rotate(80), "64 or 128"),
         (lambda: torch_npu.npu_rms_norm(zeros(1, 8), zeros(8)), "at least 32 bytes"),
         (lambda: torch_npu.npu_swiglu(zeros(1, 64)), "the chip A2 or A3"),
+        (lambda: torch_npu.npu_moe_gating_top_k_softmax(zeros(1, 8)), "the chip A2 or A3"),
         (lambda: zeros(4, dtype=torch.bfloat16), "has no bfloat16"),
     ],
 )
