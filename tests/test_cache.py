@@ -4,8 +4,8 @@ import psutil
 import pytest
 import torch
 
-from ferrule import FerruleError
 from ferrule.backend import AttentionBackend
+from tests.kit.acme import AcmeAttention
 from tests.support import (
     Oracle,
     cache_bytes,
@@ -20,6 +20,10 @@ from tests.support.families import FULL, SLIDING, row_checkpoint
 from tests.support.plugins import CpuPlatform
 
 (PROMPT,) = random_prompts(40)
+
+
+class Private(AttentionBackend):
+    private = True
 
 
 def num_cached(llm, token_ids=PROMPT, **fields):
@@ -116,6 +120,14 @@ def test_a_context_that_does_not_fit_shrinks_and_says_so(tiny, caplog):
     assert (len(completion.token_ids), completion.finish_reason) == (24, "length")
 
 
+def test_the_cache_is_no_larger_than_attention_can_address(tiny, site):
+    class Small(AttentionBackend):
+        max_blocks = 40
+
+    llm = start(tiny, platform=site.add_platform(CpuPlatform(kernels=[Small])))
+    assert internals.limits(llm).num_blocks == 40
+
+
 def test_the_cache_is_sized_from_free_memory(tiny, site):
     free = 2**27
     name = site.add_platform(CpuPlatform(memory=lambda: (free, free), max_cache_bytes=None))
@@ -161,11 +173,14 @@ def test_a_request_may_be_longer_than_the_cache_if_all_layers_have_windows(tmp_p
     assert internals.holds_nothing(llm)
 
 
-def test_recurrent_state_is_refused_a_cache_whose_blocks_are_not_in_a_row(tmp_path, site):
-    class ByHead(AttentionBackend):
-        def allocate(self, num_blocks):
-            return (torch.empty(2, self.spec.kv_heads, num_blocks, 16, self.spec.head_size),)
-
-    name = site.add_platform(CpuPlatform(kernels=[ByHead]))
-    with pytest.raises(FerruleError, match="ByHead does not keep its blocks one after another"):
-        start(row_checkpoint(tmp_path, "granitemoehybrid"), platform=name)
+@pytest.mark.parametrize("attention", [AttentionBackend, AcmeAttention, Private])
+def test_recurrent_state_lies_in_attentions_blocks_if_their_layout_allows(
+    tmp_path, site, attention
+):
+    name = site.add_platform(CpuPlatform(kernels=[attention], fault=None))
+    llm = start(row_checkpoint(tmp_path, "granitemoehybrid"), platform=name)
+    Oracle(tmp_path).check(llm.generate(random_prompts(100, 60), greedy()), greedy())
+    kernels = {each.name: each.kernel for each in internals.worker(llm).model.operations()}
+    cache, state = kernels["attention"].cache[0], kernels["recurrent"].blocks
+    shared = cache.untyped_storage().data_ptr() == state.untyped_storage().data_ptr()
+    assert shared == (attention is AttentionBackend)

@@ -16,7 +16,7 @@ NATIVE = {
         *("AscendLinear", "AscendAttention", "WindowAttention", "AscendLatent"),
         *("AscendRouter", "AscendExperts", "AscendSampler", "UpdatedGraphs"),
     },
-    "310P": {"Linear310P", "Attention310P", "Recurrent310P", "Experts310P", "DecodeGraphs"},
+    "310P": {"Linear310P", "Attention310P", "Experts310P", "DecodeGraphs"},
 }
 NATIVE["A3"] = NATIVE["A2"]
 

@@ -48,6 +48,9 @@ class AcmeAttention(AttentionBackend):
         for queries, blocks, n in zip(chunks, step.block_table, step.host.lengths, strict=True):
             end = None if fault == "unwritten slots are read" else n
             k, v = self.cache[0][:, :, blocks[: -(-n // self.block_size)]].flatten(2, 3)[:, :, :end]
+            if fault != "blocks behind the window are read":
+                gone = max(0, n - len(queries) - window + 1)
+                k[:, :gone] = v[:, :gone] = 0
             age = torch.arange(n - len(queries), n)[:, None] - torch.arange(k.shape[1])
             mask = (age >= -(fault == "the mask is off by one")) & (age < window)
             out = F.scaled_dot_product_attention(

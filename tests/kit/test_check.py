@@ -10,7 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 from ferrule import testing
-from ferrule.backend import Linear, Norm
+from ferrule.backend import Linear, LinearSpec, Norm
 from ferrule.cli import app
 from tests.kit import acme
 from tests.support import editing, tiny_checkpoint
@@ -50,6 +50,7 @@ def test_a_sound_plugin_passes_on_its_own_kernels():
         ("the window is one too wide", "attention", "window=70, one prompt"),
         ("a padding row writes", "attention", "the error is"),
         ("unwritten slots are read", "attention", "the error is inf"),
+        ("blocks behind the window are read", "attention", "the error is inf"),
         ("the sampler shuns the tail", "sampler", "temperatures: the error is"),
         ("top-k keeps one too many", "sampler", "filtered out"),
         ("the sampler ignores its seed", "sampler", "other tokens"),
@@ -114,7 +115,7 @@ class Shadowed(Linear):
 
 
 class Choosy(Linear):
-    handles = frozenset({"norm", "bias", "swiglu", "residual"})
+    handles = frozenset(LinearSpec.__dataclass_fields__)
 
     @classmethod
     def refuses(cls, spec):

@@ -33,16 +33,23 @@ class Paged(Cached[S]):
     """Keeps something for each token. One class serves all such layers of a model."""
 
     block_size: ClassVar[int] = 16
+    private: ClassVar[bool] = False
+    """Keeps recurrent layers from borrowing the cache, and leaving other kinds of number in it."""
 
     rope: Tensor
     """float32 [positions, width that RoPE turns]: cosines, then sines."""
     cache: tuple[Tensor, ...]
     """What `allocate` gave, for this layer or for another that uses other blocks of it."""
 
+    @property
+    def max_blocks(self) -> int | None:
+        """The most that its kernels can address."""
+        return None
+
     def allocate(self, num_blocks: int) -> tuple[Tensor, ...]:
         """A new cache, in any layout. A slot holds garbage, perhaps NaN, until it is written.
 
-        Recurrent layers can borrow it only if each tensor holds its blocks one after another.
+        Recurrent layers borrow it if each tensor holds its blocks one after another.
         """
         raise NotImplementedError
 

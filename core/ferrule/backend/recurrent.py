@@ -60,7 +60,7 @@ class Recurrent(Cached[RecurrentSpec]):
     """
 
     blocks: Tensor
-    """float32 [blocks, numbers in each], set by the core. Attention uses others of them."""
+    """float32 [blocks, numbers in each], set by the core. Attention may use others of them."""
 
     conv_weight: Tensor
     conv_bias: Tensor | None = None

@@ -46,6 +46,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 3,
         "sliding_window": 40,
         "sliding_window_pattern": 3,
+        "query_pre_attn_scalar": 2048,  # its norms count from zero, and so double queries and keys
     },
     "granitemoehybrid": {
         "num_hidden_layers": 2,

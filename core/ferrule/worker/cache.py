@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ferrule.backend import AttentionSpec, Cached, Paged, Recurrent, Spec
-from ferrule.errors import FerruleError
 from ferrule.models.operation import Operation
 from ferrule.models.rope import Rope
 from ferrule.protocol import CacheGroup, Reach
@@ -37,31 +36,29 @@ class Cache:
         self.views: list[View] = []
         self.planners: list[tuple[Cached[Any], Lane]] = []
         self._plans: dict[tuple[int, Spec], int] = {}
+        self._own_words = 0
 
         kernels = {each.spec: each.kernel for each in self._paged}
-        self._blocks = blocks = {spec: kernel.allocate(1) for spec, kernel in kernels.items()}
+        blocks = {spec: kernel.allocate(1) for spec, kernel in kernels.items()}
         self._members = _by_reach(self._paged, blocks)
         self._lenders = next(iter(self._members.values()), [])
-        # With no attention to borrow from, a block is one state of each recurrent layer.
-        self._planes = [part.nbytes for each in self._lenders for part in blocks[each.spec]] or [
-            4 * each.kernel.state_size for each in self._recurrent
-        ]
-        self.block_bytes = sum(self._planes)
-
+        planes = [part.nbytes for each in self._lenders for part in blocks[each.spec]]
+        self.block_bytes = sum(planes)
         groups: list[CacheGroup] = []
         for reach, members in self._members.items():
-            groups.append(
-                CacheGroup(reach, lanes=self._seat(members, len(groups), len(self._lenders)))
-            )
+            lanes = self._seat(members, len(groups), len(self._lenders))
+            groups.append(CacheGroup(reach, lanes=lanes))
         if self._recurrent:
-            lanes = self._seat(self._recurrent, len(groups), len(self._planes))
-            largest = max(each.kernel.state_size for each in self._recurrent)
-            depth = -(-largest // (min(self._planes) // 4))
-            groups.append(CacheGroup(recurrent=True, lanes=lanes, depth=depth))
+            groups.append(self._state_group(len(groups), planes))
         for each in self._paged:
             if each.shares:
                 each.view = self._view(each, self.views[each.shares.view].lane)
         self.groups = tuple(groups)
+
+    def num_blocks(self, num_bytes: int, padding_blocks: int) -> int:
+        """For requests, beside those of the padding."""
+        limits = (most - padding_blocks for op in self._paged if (most := op.kernel.max_blocks))
+        return min([num_bytes // self.block_bytes, *limits])
 
     def padding_blocks(self, max_tokens: int) -> int:
         """Padding has a slot for each token, but all its recurrent state is in one block."""
@@ -83,21 +80,28 @@ class Cache:
             each.kernel.rope = tables.get(each.rope)
         parts = [part for cache in caches for part in cache]
         for i, each in enumerate(self._recurrent):
-            if parts:
-                self._check_lendable(caches[0], num_blocks)
-                each.kernel.blocks = parts[i % len(parts)].view(num_blocks, -1).view(torch.float32)
-            else:
-                size, device = (num_blocks, each.kernel.state_size), each.kernel.platform.device
+            if self._own_words:
+                size, device = (num_blocks, self._own_words), each.kernel.platform.device
                 each.kernel.blocks = torch.empty(size, dtype=torch.float32, device=device)
+            else:
+                each.kernel.blocks = parts[i % len(parts)].view(num_blocks, -1).view(torch.float32)
 
-    def _check_lendable(self, cache: tuple[Tensor, ...], num_blocks: int) -> None:
-        lender = self._lenders[0]
-        for part, one in zip(cache, self._blocks[lender.spec], strict=True):
-            if not part.is_contiguous() or len(part) != num_blocks * len(one):
-                raise FerruleError(
-                    f"{type(lender.kernel).__name__} does not keep its blocks one after another, "
-                    "so this model's recurrent layers cannot share them: use another platform"
-                )
+    def _state_group(self, index: int, planes: list[int]) -> CacheGroup:
+        """`planes` are the bytes of a block in each tensor of the lenders' caches."""
+        count, words = len(self._recurrent), max(op.kernel.state_size for op in self._recurrent)
+        if planes and _is_plain(self._lenders[0].kernel):
+            lanes, depth = (
+                self._seat(self._recurrent, index, len(planes)),
+                -(-4 * words // min(planes)),
+            )
+            return CacheGroup(recurrent=True, lanes=lanes, depth=depth)
+        # With nothing to borrow, each block gets as much room again for state, or a whole one.
+        depth = -(-4 * words * count // self.block_bytes) if planes else 1
+        self._own_words = -(-words // depth)
+        self.block_bytes += 4 * self._own_words * count
+        return CacheGroup(
+            recurrent=True, lanes=self._seat(self._recurrent, index, count), depth=depth
+        )
 
     def _seat(self, members: list[Operation], group: int, per_lane: int) -> int:
         """Returns the number of lanes that they fill."""
@@ -126,3 +130,9 @@ def _by_reach(
         else:
             members[Reach()].append(each)
     return dict(sorted(members.items(), key=lambda item: item[0].oldest(2**31 - 2)))
+
+
+def _is_plain(kernel: Paged[Any]) -> bool:
+    """Whether its cache is ordinary memory, with the blocks one after another."""
+    pairs = zip(kernel.allocate(1), kernel.allocate(2), strict=True)
+    return not kernel.private and all(b.is_contiguous() and len(b) == 2 * len(a) for a, b in pairs)

@@ -28,9 +28,10 @@ def vet(model: Model, name: str, platform: Platform) -> None:
         found = model.logits(torch.cat(hidden)).float().log_softmax(dim=1)
     except (RuntimeError, TypeError, ValueError, AttributeError) as error:
         raise FerruleError(f"{name} cannot run on ferrule's cache: {describe(error)}") from error
+    rounding = torch.finfo(model.sizes.dtype).eps * expected.float().norm(dim=1)  # of large logits
     expected = expected.float().log_softmax(dim=1)
     spread = (expected - expected.mean(dim=1, keepdim=True)).norm(dim=1)
-    errors = ((found - expected).norm(dim=1) / spread).nan_to_num(torch.inf)
+    errors = (((found - expected).norm(dim=1) - rounding) / spread).nan_to_num(torch.inf)
     # In 16 bits a token now and then goes to another expert, so the median is what counts.
     if model.sizes.dtype == torch.float32:
         worst, allowed = float(errors.max()), 2e-3

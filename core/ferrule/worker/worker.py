@@ -84,7 +84,9 @@ class Worker:
         padding_blocks = cache.padding_blocks(max_padded)
         working = memory.working_bytes(model, max_tokens + max_padded, max_requests)
         room = budget.cache_bytes(model.weight_bytes, working + padding_blocks * cache.block_bytes)
-        limits = self._limits(cache, room // cache.block_bytes, max_tokens, max_requests)
+        limits = self._limits(
+            cache, cache.num_blocks(room, padding_blocks), max_tokens, max_requests
+        )
         shapes = Shapes(max_padded, max_requests, limits.max_model_len)
         cache.allocate(limits.num_blocks + padding_blocks, shapes.max_context, limits.max_model_len)
 

@@ -36,14 +36,13 @@ def updates_after(step: Step) -> Callable[[Step], Arguments]:
 class Fused(AscendPaged[S]):
     """The cache has the reference's layout, so the reference can take over for a step."""
 
+    @property
+    def max_blocks(self) -> int:
+        return _MAX_NUMBERS // self.allocate(1)[0].numel()
+
     def allocate(self, num_blocks: int) -> tuple[Tensor, ...]:
         """Zeroed, since a kernel that reads whole tiles may multiply a masked slot by zero."""
         blocks = [part[0] for part in super().allocate(1)]
-        if num_blocks > (most := _MAX_NUMBERS // blocks[0].numel()):
-            raise RuntimeError(
-                f"the NPU's attention takes a cache of {most} blocks, not {num_blocks}: "
-                "lower kv_cache_memory_bytes or gpu_memory_utilization"
-            )
         return tuple(block.new_zeros(num_blocks, *block.shape) for block in blocks)
 
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,7 @@ class AscendPaged(Paged[S]):
 
     block_size = 128
     capturable = True
+    private = True  # no operator promises to ignore NaN past a length, and the 310P's cache is NZ
 
     def norm(self, x: Tensor, weight: Tensor, spec: NormSpec) -> Tensor:
         return rms_norm(x, weight, spec)

@@ -17,7 +17,6 @@ from ferrule_ascend.installation import require_nnal
 from ferrule_ascend.latent import AscendLatent
 from ferrule_ascend.linear import AscendLinear, Linear310P
 from ferrule_ascend.norm import AscendNorm
-from ferrule_ascend.recurrent_310p import Recurrent310P
 from ferrule_ascend.router import AscendRouter
 from ferrule_ascend.sampler import AscendSampler
 
@@ -54,7 +53,7 @@ class AscendPlatform(Platform):
 
 
 class Platform310P(AscendPlatform):
-    kernels = (Linear310P, Attention310P, Recurrent310P, Experts310P, AscendNorm)
+    kernels = (Linear310P, Attention310P, Experts310P, AscendNorm)
     dtypes = (torch.float16,)
     max_num_seqs = 128
     max_num_batched_tokens = 2048

@@ -80,10 +80,9 @@ def test_attention_refuses_what_the_operator_excludes(change, reason):
     assert reason in attention.AscendAttention.refuses(AttentionSpec(**usual | change))
 
 
-def test_a_cache_that_the_operator_cannot_address_is_refused(platform):
+def test_the_cache_is_held_to_what_the_operator_can_address(platform):
     spec = AttentionSpec(dtype=torch.float16, heads=8, kv_heads=8, head_size=128, scale=1)
-    with pytest.raises(RuntimeError, match="16383 blocks, not 16384: lower kv_cache_memory_bytes"):
-        attention.AscendAttention(spec, platform).allocate(16384)
+    assert attention.AscendAttention(spec, platform).max_blocks == 16383
 
 
 def test_the_rig_shows_a_stale_length(model, monkeypatch):

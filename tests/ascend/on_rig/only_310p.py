@@ -38,12 +38,12 @@ def test_experts_are_captured_with_the_reference_router(tmp_path, launches):
     assert {shape.decode for shape in graph_shapes(llm)} == {True}
 
 
-def test_recurrent_state_is_in_the_bytes_of_the_cache_but_not_in_nz(tmp_path):
+def test_recurrent_state_is_kept_out_of_the_cache_which_is_in_nz(tmp_path):
     llm = start(row_checkpoint(tmp_path, "granitemoehybrid-dense"))
     operations = llm._pipeline.executor.worker.model.operations()
     by_name = {each.name: each.kernel for each in operations}
     state, keys = by_name["recurrent"].blocks, by_name["attention"].cache[0]
-    assert (state.data_ptr(), state.nbytes) == (keys.data_ptr(), keys.nbytes)
+    assert state.data_ptr() != keys.data_ptr()
     assert [torch_npu.get_npu_format(x).name for x in (state, keys)] == ["ND", "FRACTAL_NZ"]
     with pytest.raises(LimitError, match="NZ is read as 16-bit numbers only"):
         keys.view(torch.float32).zero_()
