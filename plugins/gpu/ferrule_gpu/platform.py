@@ -9,6 +9,7 @@ import torch
 from ferrule.backend import GraphBackend, Kernel, Platform
 from ferrule_gpu.attention import GpuAttention
 from ferrule_gpu.graphs import StreamGraphs
+from ferrule_gpu.latent import GpuLatent
 from ferrule_gpu.launcher import Launcher, Target
 from ferrule_gpu.linear import GpuLinear
 from ferrule_gpu.native import NativeLinear
@@ -21,6 +22,7 @@ class GpuPlatform(Platform):
         GpuEmbedding,
         GpuLinear,
         GpuAttention,
+        GpuLatent,
         GpuNorm,
         GpuSampler,
     )
