@@ -91,7 +91,8 @@ def test_a_request_reads_what_another_writes_in_the_same_step():
 
 
 @pytest.mark.parametrize(
-    ("cached", "new", "turns", "absorbed"), [(0, 380, 2, 0), (400, 130, 3, 0), (1100, 130, 3, 130)]
+    ("cached", "new", "turns", "absorbed"),
+    [(200, 380, 2, 0), (400, 130, 3, 0), (1100, 130, 3, 130)],
 )
 def test_heads_are_expanded_in_turns_until_a_context_no_longer_fits(
     cached, new, turns, absorbed, launched

@@ -102,8 +102,8 @@ def _expansion(target: Target, spec: LatentSpec, shape: Shape) -> Expansion:
 def plan(division: Division, host: Layout[Ints], out: Ints) -> None:
     counts = np.diff(host.query_starts)
     if division.expansion.capacity:
-        counts[_plan_expanded(division, host, counts, out)] = 0
-    tokens = np.flatnonzero(counts.repeat(np.diff(host.query_starts)))
+        counts -= _plan_expanded(division, host, counts, out)
+    tokens = np.flatnonzero(counts.repeat(np.diff(host.query_starts))).astype(np.int32)
     _write_counted(out[division.lists.tokens], tokens)
     _plan_absorbed(division, host, counts, out)
 
@@ -126,20 +126,20 @@ def _pieces(host: Layout[Ints], counts: Ints, size: int) -> tuple[Ints, Ints, In
 
 
 def _plan_expanded(division: Division, host: Layout[Ints], counts: Ints, out: Ints) -> Ints:
-    """Returns which requests are taken: first those with the most new tokens, which gain most."""
+    """Returns the counts that it takes: first the largest, since those requests gain the most."""
     expansion, lists = division.expansion, division.lists
     blocks, room = -(-host.lengths // BLOCK_SIZE), expansion.capacity // BLOCK_SIZE
     order = np.argsort(-counts, kind="stable")
     order = order[(counts[order] >= MIN_EXPANDED) & (blocks[order] <= room)]
-    taken: Ints = np.isin(np.arange(len(counts)), order[blocks[order].cumsum() <= room])
-    blocks *= taken
+    taken = np.isin(np.arange(len(counts)), order[blocks[order].cumsum() <= room])
+    blocks, counts = blocks * taken, counts * taken
     owner, index = _spread(blocks)
     _write_counted(out[lists.blocks], owner, index, host.lengths[owner] - index * BLOCK_SIZE)
 
-    requests, first, count, position = _pieces(host, counts * taken, expansion.tile.rows)
+    requests, first, count, position = _pieces(host, counts, expansion.tile.rows)
     items = np.array([(blocks.cumsum() - blocks)[requests] * BLOCK_SIZE, first, count, position])
     _write(out[lists.expanded], *items[:, np.argsort(-position, kind="stable")])  # longest first
-    return taken
+    return counts
 
 
 def _plan_absorbed(division: Division, host: Layout[Ints], counts: Ints, out: Ints) -> None:

@@ -32,7 +32,7 @@ def absorbed(target: Target, heads: int, shape: Shape) -> Tile:
     if shape.decode and heads <= 16:
         tile = Tile(16, 64, 8, 5) if kib > 200 else Tile(16, 32, 4, 5)
     else:
-        tile = Tile(64, 32, warps, 5) if kib > 150 else Tile(32, 32, warps, 3)
+        tile = Tile(64, 32, warps, 5) if kib > 160 else Tile(32, 32, warps, 3)
     return tile._replace(stages=min(tile.stages, target.max_stages))
 
 
