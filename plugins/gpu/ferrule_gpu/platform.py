@@ -13,6 +13,7 @@ from ferrule_gpu.latent import GpuLatent
 from ferrule_gpu.launcher import Launcher, Target
 from ferrule_gpu.linear import GpuLinear
 from ferrule_gpu.native import NativeLinear
+from ferrule_gpu.recurrent import GpuRecurrent
 from ferrule_gpu.rowwise import GpuEmbedding, GpuNorm
 from ferrule_gpu.sampler import GpuSampler
 
@@ -23,6 +24,7 @@ class GpuPlatform(Platform):
         GpuLinear,
         GpuAttention,
         GpuLatent,
+        GpuRecurrent,
         GpuNorm,
         GpuSampler,
     )
