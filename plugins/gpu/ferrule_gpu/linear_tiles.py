@@ -37,9 +37,9 @@ def choose(target: Target, rows: int, n: int, k: int, normed: bool) -> LinearTil
     if rows <= 16 and small and k <= 3072 and not (rows > 8 and normed):
         return _sliced(target, max(target.matrix_side, next_power_of_2(rows)), n, k)
     if rows <= 32:
-        return _fitted(target, _tall(target, max(16, next_power_of_2(rows)), n, k, normed))
+        return fitted(target, _tall(target, max(16, next_power_of_2(rows)), n, k, normed))
     if rows <= (256 if small else 128):
-        return _fitted(target, _square(target, next_power_of_2(rows), n, k))
+        return fitted(target, _square(target, next_power_of_2(rows), n, k))
     return None
 
 
@@ -57,7 +57,7 @@ def _sliced(target: Target, m: int, n: int, k: int) -> LinearTile:
     slices, height = 4 if k <= 1024 else 8, 32 if n > 32 * target.processors else 16
     early = cdiv(k, 128 * slices)
     if 2 * (early * height + m) * slices * 128 > target.shared_bytes:
-        return _fitted(target, _tall(target, 16, n, k, False))
+        return fitted(target, _tall(target, 16, n, k, False))
     tile = LinearTile(m, height, 128, slices, early=early, tall=True, slices=slices, norms=True)
     return tile._replace(release=AT_START)
 
@@ -92,11 +92,11 @@ def _square(target: Target, rows: int, n: int, k: int) -> LinearTile:
     return LinearTile(m, height, 64 if m == 128 else 128, m // 16, 6, splits=splits)
 
 
-def _fitted(target: Target, tile: LinearTile) -> LinearTile:
+def fitted(target: Target, tile: LinearTile) -> LinearTile:
     """With no more stages than shared memory holds. A program that fills it releases last."""
     room, stage_bytes = target.shared_bytes - 2**13, 2 * (tile.m + tile.n) * tile.k
     if 2 * stage_bytes > room:
-        return _fitted(target, tile._replace(k=tile.k // 2))
+        return fitted(target, tile._replace(k=tile.k // 2))
     return tile._replace(
         stages=min(tile.stages, target.max_stages, room // stage_bytes),
         release=AFTER_LOOP if tile.n >= 128 else AFTER_WAIT,
