@@ -17,6 +17,7 @@ from tests.support import accuracy, tiny_checkpoint
         ("qwen3", torch.bfloat16, {"tie_word_embeddings": True}),
         ("qwen2", torch.float16, {}),
         ("mistral", torch.bfloat16, {"sliding_window": 40}),
+        pytest.param("mixtral", torch.float16, {"num_local_experts": 4}, marks=pytest.mark.long),
     ],
 )
 def test_a_mixed_batch_is_as_accurate_as_transformers(

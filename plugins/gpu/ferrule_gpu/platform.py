@@ -11,6 +11,7 @@ from ferrule_gpu.attention import GpuAttention
 from ferrule_gpu.graphs import StreamGraphs
 from ferrule_gpu.launcher import Launcher, Target
 from ferrule_gpu.linear import GpuLinear
+from ferrule_gpu.moe import GpuExperts, GpuRouter
 from ferrule_gpu.native import NativeLinear
 from ferrule_gpu.rowwise import GpuEmbedding, GpuNorm
 from ferrule_gpu.sampler import GpuSampler
@@ -21,6 +22,8 @@ class GpuPlatform(Platform):
         GpuEmbedding,
         GpuLinear,
         GpuAttention,
+        GpuRouter,
+        GpuExperts,
         GpuNorm,
         GpuSampler,
     )

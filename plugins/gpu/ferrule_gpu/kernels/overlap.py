@@ -2,7 +2,9 @@
 
 Before `wait` a kernel writes nothing, and reads only what is constant during the step: weights,
 the step's layout, and tokens cached by earlier steps. At least one program of every kernel waits,
-which makes the order of completion transitive. Without PDL all of this compiles to nothing.
+which makes the order of completion transitive. So if a kernel is known to follow one that waits
+before it releases, it may also read what was written before that one. Without PDL all of this
+compiles to nothing.
 """
 
 import triton
