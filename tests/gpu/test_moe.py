@@ -10,6 +10,7 @@ from ferrule.testing.numerics import HOST, loaded, random_weights
 from ferrule.testing.report import Result
 from ferrule_gpu import moe_tiles
 from ferrule_gpu.launcher import Launcher
+from ferrule_gpu.linear_tiles import LinearTile
 from ferrule_gpu.moe import GpuExperts, GpuRouter
 from tests.gpu import rig
 from tests.gpu.mixtures import GROUPED, MIXTURES, mixture, step_with
@@ -143,9 +144,9 @@ def test_the_experts_take_every_feature(features, dtype):
     check_experts(spec, [1, 5, 20], rig.platform())
 
 
-@LONG
-def test_one_token_loops_over_what_it_cannot_load_early():
-    check_experts(mixture(8, 520, 9, 9, **BIASED)[1], [1], rig.platform())
+def test_one_token_loops_over_what_it_cannot_load_early(monkeypatch):
+    monkeypatch.setattr(moe_tiles, "one_down", lambda *_: LinearTile(1, 4, 16, 1, early=2))
+    check_experts(mixture(18, 80, 4, 3, **BIASED)[1], [1], rig.platform())
 
 
 @pytest.mark.parametrize("tokens", [31, 32, 33, 64])

@@ -150,7 +150,7 @@ class GpuExperts(Experts):
             TOP=spec.top_k,
             BN=tile.n,
             BK=tile.k,
-            EARLY=tile.early,
+            TILES=tile.early,
             num_warps=tile.warps,
         )
 

@@ -38,12 +38,13 @@ def one_up(target: Target, width: int) -> LinearTile:
 
 @functools.cache
 def one_down(target: Target, width: int, inner: int, top_k: int) -> LinearTile:
-    """Sixteen bytes a thread from each output's weights, and at most 24 such loads early."""
+    """Sixteen bytes a thread from each output's weights, and at most 24 such loads at once."""
     choices = next_power_of_2(top_k)
     depth = min(max(2048 // choices, 8), next_power_of_2(inner))
     loads = cdiv(inner, depth)
     height = 8 if loads <= 3 and width >= 8 * target.processors else 4
-    return LinearTile(1, height, depth, _warps(target, choices * depth), early=min(loads, 4))
+    at_once = cdiv(loads, cdiv(loads, 4))
+    return LinearTile(1, height, depth, _warps(target, choices * depth), early=at_once)
 
 
 @functools.cache

@@ -19,10 +19,10 @@ from ferrule_gpu.kernels.overlap import release_if, wait
 
 @triton.jit
 def load_weights(
-    W, expert, n, k, live, N: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, ONCE: tl.constexpr
+    W, expert, n, k, live, N: tl.constexpr, K: tl.constexpr, STEP: tl.constexpr, ONCE: tl.constexpr
 ):
     """W[expert, n, k], broadcast. Zero from K on, and where not `live`, which may be None."""
-    if K % BK != 0:
+    if K % STEP != 0:
         live = k < K if live is None else live & (k < K)
     return tl.load(
         W + (expert.to(tl.int64) * N + n) * K + k,
@@ -98,6 +98,27 @@ def one_up(
 
 
 @triton.jit
+def load_tiles(
+    W, expert, n, k, live, N: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, COUNT: tl.constexpr
+):
+    """All before any is used, so that all are in flight."""
+    tiles = ()
+    for i in tl.static_range(COUNT):
+        tiles += (load_weights(W, expert, n, k + i * BK, live, N, K, COUNT * BK, True),)
+    return tiles
+
+
+@triton.jit
+def add_tiles(products, tiles, X, k, live, K: tl.constexpr, BK: tl.constexpr):
+    inputs = ()
+    for i in tl.static_range(len(tiles)):
+        inputs += (load_inputs(X, k + i * BK, live, K, len(tiles) * BK),)
+    for i in tl.static_range(len(tiles)):
+        products += tiles[i].to(tl.float32) * inputs[i].to(tl.float32)
+    return products
+
+
+@triton.jit
 def one_down(
     X,
     W,
@@ -111,34 +132,27 @@ def one_down(
     TOP: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-    EARLY: tl.constexpr,
+    TILES: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """A program adds to BN outputs from all the experts. It loads EARLY tiles before the wait."""
+    """A program adds to BN outputs from all the experts, TILES at a time. The first come early."""
     release_if(True, PDL)
     column, pair = tl.program_id(0) * BN + tl.arange(0, BN), tl.arange(0, padded(TOP))
     n, k = tl.minimum(column, N - 1)[:, None, None], tl.arange(0, BK)[None, None, :]
     row = pair[None, :, None]
     live = row < TOP
     expert = tl.load(Ids + tl.minimum(row, TOP - 1), cache_modifier=".cg")
-    early = ()
-    for i in tl.static_range(EARLY):
-        early += (load_weights(W, expert, n, k + i * BK, live, N, K, BK, True),)
+    early = load_tiles(W, expert, n, k, live, N, K, BK, TILES)
     bias = load_bias(Bias, expert, n, N)
     shares = tl.load(Shares + row, mask=live, cache_modifier=".cg") if Shares is not None else 1.0
     residual = tl.load(Out + column, mask=column < N, cache_modifier=".cg").to(tl.float32)
     wait(PDL)
 
-    inputs = ()
-    for i in tl.static_range(EARLY):
-        inputs += (load_inputs(X + row * K, k + i * BK, live, K, BK),)
     products = tl.zeros((BN, padded(TOP), BK), tl.float32)
-    for i in tl.static_range(EARLY):
-        products += early[i].to(tl.float32) * inputs[i].to(tl.float32)
-    for start in range(EARLY * BK, K, BK):
-        w = load_weights(W, expert, n, k + start, live, N, K, BK, True)
-        x = load_inputs(X + row * K, k + start, live, K, BK)
-        products += w.to(tl.float32) * x.to(tl.float32)
+    products = add_tiles(products, early, X + row * K, k, live, K, BK)
+    for start in range(TILES * BK, K, TILES * BK):
+        tiles = load_tiles(W, expert, n, k + start, live, N, K, BK, TILES)
+        products = add_tiles(products, tiles, X + row * K, k + start, live, K, BK)
     y = tl.where(live, (tl.sum(products, 2, keep_dims=True) + bias) * shares, 0.0)
     tl.store(Out + column, residual + scale * tl.sum(tl.sum(y, 2), 1), mask=column < N)
 
