@@ -12,6 +12,7 @@ from ferrule_gpu.graphs import StreamGraphs
 from ferrule_gpu.latent import GpuLatent
 from ferrule_gpu.launcher import Launcher, Target
 from ferrule_gpu.linear import GpuLinear
+from ferrule_gpu.moe import GpuExperts, GpuRouter
 from ferrule_gpu.native import NativeLinear
 from ferrule_gpu.recurrent import GpuRecurrent
 from ferrule_gpu.rowwise import GpuEmbedding, GpuNorm
@@ -25,6 +26,8 @@ class GpuPlatform(Platform):
         GpuAttention,
         GpuLatent,
         GpuRecurrent,
+        GpuRouter,
+        GpuExperts,
         GpuNorm,
         GpuSampler,
     )
