@@ -6,7 +6,16 @@ from safetensors.torch import load_file, save_file
 
 from ferrule import FerruleError
 from ferrule.models.families import FAMILIES, Dense, Names
-from tests.support import Oracle, editing, greedy, random_prompts, start, tiny_checkpoint
+from tests.support import (
+    Oracle,
+    complete,
+    editing,
+    greedy,
+    random_prompts,
+    scripted,
+    start,
+    tiny_checkpoint,
+)
 from tests.support.families import NATIVE, row_checkpoint
 
 LAYER = "model.layers.1."
@@ -72,6 +81,24 @@ def test_the_text_model_runs_beside_a_vision_tower(tmp_path, row, wrapper, new_n
         config |= {"model_type": wrapper, "architectures": heads, "text_config": text}
     check(start(tmp_path), oracle)
     assert "no use for" not in caplog.text
+    for overrides in (
+        {"max_position_embeddings": 99},
+        {"text_config": {"max_position_embeddings": 99}},
+    ):
+        assert start(tmp_path, hf_overrides=overrides).limits.max_model_len == 99
+    (tmp_path / "generation_config.json").unlink()
+    llm = start(tmp_path, hf_overrides={"text_config": {"eos_token_id": [2, 8]}})
+    assert complete(llm, scripted([7, 8, 9])).token_ids == [7, 8]
+
+
+@pytest.mark.parametrize("row", ["gpt_oss", "llama4_text", "qwen3_next"])
+def test_torchs_default_dtype_changes_nothing(tmp_path, row, request):
+    oracle, params = Oracle(row_checkpoint(tmp_path, row)), greedy(4, prompt_logprobs=1)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.bfloat16)
+    outputs = start(tmp_path).generate(random_prompts(300), params)
+    torch.set_default_dtype(torch.float32)
+    oracle.check(outputs, params)
 
 
 def test_gemma_3_as_first_published(tmp_path):
@@ -119,6 +146,7 @@ def test_longrope_keeps_its_short_factors_unless_a_longer_context_is_asked_for(t
     ("row", "change", "cause"),
     [
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("mistral", {"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
         ("hunyuan_v1_dense", {"use_cla": True}, "use_cla"),
         ("hunyuan_v1_moe", {"moe_topk": [1]}, "moe_topk"),
         ("deepseek_v2", {"scoring_func": "sigmoid"}, "scoring_func"),

@@ -1,11 +1,16 @@
 """Models that run through transformers' modules. test_models.py holds their outputs to its own."""
 
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from ferrule import FerruleError
 from tests.support import Oracle, editing, greedy, internals, random_prompts, start, tiny_checkpoint
-from tests.support.families import row_checkpoint
+from tests.support.checkpoints import SIZES
+from tests.support.families import YARN, row_checkpoint
 from tests.support.graphs import GraphPlatform
 
 
@@ -59,13 +64,75 @@ def test_a_model_that_mixes_tokens_outside_its_attention_is_refused(tmp_path, dt
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layer_types has 'conv'"),
         ("gptj", {"rotary_dim": 8, "head_dim": ...}, "does not leave its attention to"),
-        ("roberta", {"pad_token_id": 0}, "mask is not causal"),
+        ("bert", {}, "mask is not causal"),
+        ("roberta", {"pad_token_id": 0, "is_decoder": True}, "number positions from zero"),
         ("llama4_text", {"no_rope_layer_interval": 2}, "counts its tokens' positions"),
     ],
 )
 def test_what_cannot_run_on_the_cache_is_refused_with_the_cause(tmp_path, family, settings, cause):
     with pytest.raises(FerruleError, match=cause):
         start(tiny_checkpoint(tmp_path, family, **settings), model_impl="transformers")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "meant"),
+    [
+        ({"rope_theta": 50.0}, {"rope_type": "default", "rope_theta": 50.0}),
+        ({"rope_scaling": YARN}, YARN | {"rope_theta": 300.0}),
+        ({"rope_parameters": YARN}, YARN | {"rope_theta": 300.0}),
+    ],
+)
+def test_overrides_of_rope_mean_what_they_do_for_a_family(tmp_path, overrides, meant):
+    def save(name, rope):
+        return tiny_checkpoint(
+            tmp_path / name, "olmo2", rope_parameters=rope, max_position_embeddings=128
+        )
+
+    given, plain = (
+        copy.deepcopy(overrides),
+        save("plain", {"rope_type": "default", "rope_theta": 300.0}),
+    )
+    llm = start(plain, hf_overrides=given)
+    Oracle(save("meant", meant)).check(llm.generate(random_prompts(60), greedy(3)), greedy(3))
+    assert given == overrides
+    assert llm.limits.max_model_len == 128 * meant.get("factor", 1)
+
+
+def test_models_load_in_several_threads_at_once(tmp_path):
+    oracle = Oracle(row_checkpoint(tmp_path, "gpt2", tie_word_embeddings=True))
+    with ThreadPoolExecutor(3) as pool:
+        llms = list(
+            pool.map(lambda dtype: start(tmp_path, dtype=dtype), ["bfloat16", "float32"] * 3)
+        )
+    assert torch.get_default_dtype() == torch.float32
+    oracle.check(llms[-1].generate(random_prompts(9), greedy(3)), greedy(3))
+
+
+def test_the_text_model_runs_beside_a_vision_tower(tmp_path):
+    tower = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16}
+    config = AutoConfig.for_model("mistral3", text_config=dict(SIZES), vision_config=tower)
+    model = AutoModelForImageTextToText.from_config(config).eval()
+    model.save_pretrained(tmp_path)
+    (prompt,) = random_prompts(20)
+    (output,) = start(tmp_path, skip_tokenizer_init=True).generate(prompt, greedy(1))
+    expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(0).max().item()
+    assert output.outputs[0].cumulative_logprob == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda weight: weight.to(torch.int8), "is torch.int8: use an unquantised"),
+        (lambda weight: weight[:-1].clone(), "c_fc.weight in .* but config.json calls for"),
+        (lambda weight: weight * torch.nan, "not finite"),
+    ],
+)
+def test_damaged_weights_are_refused_with_the_cause(tmp_path, damage, cause):
+    with editing(row_checkpoint(tmp_path, "gpt2") / "model.safetensors") as tensors:
+        name = "transformer.h.1.mlp.c_fc.weight"
+        tensors[name] = damage(tensors[name])
+    with pytest.raises(FerruleError, match=cause):
+        start(tmp_path)
 
 
 def test_no_weight_is_left_random(tmp_path):

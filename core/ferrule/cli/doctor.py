@@ -115,6 +115,7 @@ def _model(config: EngineConfig, platform: "Platform") -> Facts:
     return {
         "name": config.model,
         "dtype": str(worker.model.sizes.dtype).removeprefix("torch."),
+        "notes": list(worker.model.notes),
         "kernels": kernels,
         "graphs": obstacle is None,
         "graph_obstacle": obstacle,
@@ -150,7 +151,7 @@ def _tables(report: Report) -> Iterator[Table]:
     if model := report.model:
         graphs = "yes" if model["graphs"] else f"no: {model['graph_obstacle']}"
         facts = [("name", model["name"]), ("dtype", model["dtype"]), ("graphs", graphs)]
-        yield _table("Model", facts)
+        yield _table("Model", facts + [("note", note) for note in model["notes"]])
         yield _table("Kernels", _kernel_rows(model["kernels"]))
 
 

@@ -29,9 +29,10 @@ class ModelText:
         if not config.skip_tokenizer_init:
             family = checkpoint.settings["model_type"]
             self.tokenizer = load_tokenizer(config, checkpoint.folder, family)
-        self.eos = requests.eos_token_ids(
-            self.tokenizer, checkpoint.settings, checkpoint.generation
-        )
+        settings, inner = checkpoint.settings, checkpoint.settings.get("text_config")
+        if isinstance(inner, dict) and settings.get("eos_token_id") is None:
+            settings = inner
+        self.eos = requests.eos_token_ids(self.tokenizer, settings, checkpoint.generation)
 
 
 class Intake:

@@ -1,5 +1,6 @@
 """A checkpoint's folder, local or fetched from the Hub, and the settings in it."""
 
+import copy
 import json
 from functools import cached_property
 from pathlib import Path
@@ -11,12 +12,13 @@ from ferrule.errors import FerruleError, describe
 _SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_OUTER = {"model_type", "architectures", "text_config", "vision_config", "audio_config"}
 
 
 class Checkpoint:
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
-        self.name = config.model
+        self.name, self.is_overridden = config.model, bool(config.hf_overrides)
         self._local = Path(self.name).expanduser().is_dir()
         if self._local:
             self.folder = Path(self.name).expanduser()
@@ -31,13 +33,9 @@ class Checkpoint:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """config.json, with the user's overrides."""
-        saved, overrides = self._read("config.json"), self._config.hf_overrides or {}
-        settings = saved | overrides
-        # New RoPE settings replace the old ones whole, and would take theta away with them.
-        if isinstance(rope := saved.get("rope_parameters"), dict) and "rope_theta" in rope:
-            theta = overrides.get("rope_theta", rope["rope_theta"])
-            settings["rope_theta"] = rope["rope_theta"] = theta
-        return settings
+        return _overridden(
+            self._read("config.json"), copy.deepcopy(self._config.hf_overrides or {})
+        )
 
     @cached_property
     def generation(self) -> dict[str, Any]:
@@ -85,3 +83,22 @@ class Checkpoint:
         from ferrule.models.hub import download  # slow to import, and a folder needs none of it
 
         return download(self._config, patterns, revision)
+
+
+def _overridden(saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Beside a vision tower, the text model takes the overrides too, and its own over those."""
+    settings, text, own = (
+        saved | overrides,
+        saved.get("text_config"),
+        overrides.get("text_config", {}),
+    )
+    if isinstance(text, dict) and isinstance(own, dict):
+        common = {name: value for name, value in overrides.items() if name not in _OUTER}
+        settings["text_config"] = _overridden(text, common | own)
+    if isinstance(rope := saved.get("rope_parameters"), dict):
+        if isinstance(by_kind := rope.get("full_attention"), dict):
+            rope = by_kind
+        # New RoPE settings replace the old ones whole, and would take these away with them.
+        for name in rope.keys() & {"rope_theta", "partial_rotary_factor"}:
+            settings[name] = rope[name] = overrides.get(name, rope[name])
+    return settings

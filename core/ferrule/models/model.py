@@ -34,6 +34,8 @@ class Model(ABC):
     sizes: Sizes
     capturable = True
     """Whether a graph can replay what the model does between its operations."""
+    notes: Sequence[str] = ()
+    """What `ferrule doctor` should say of it."""
     sample: "Sample | None" = None
     """If there is one, the model is not trusted until its kernels have reproduced it."""
 

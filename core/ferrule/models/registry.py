@@ -31,7 +31,9 @@ def open_model(
         if family and config.model_impl != "transformers":
             return read_family(family, settings, dtype).decoder()
         if config.model_impl in ("ferrule", "vllm"):
-            raise FerruleError(f"no family has model_type {name!r}: leave model_impl at 'auto'")
+            raise FerruleError(
+                f"no family has model_type {name!r}, so only transformers' modules can run it"
+            )
         from ferrule.models.foreign import Foreign  # transformers is slow to import
 
         return Foreign(config, checkpoint, dtype)

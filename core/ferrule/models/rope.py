@@ -1,6 +1,7 @@
 """Rotary position embeddings: from a config to a table of cosines and sines."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -63,7 +64,7 @@ class Rope:
         theta = rope.rope_theta
         if rope.rope_type == "dynamic" and rope.alpha:
             theta *= rope.alpha ** (size / max(size - 2, 1))
-        frequencies = 1 / theta ** (torch.arange(0, size, 2) / size)
+        frequencies = 1 / theta ** (_floats(range(0, size, 2)) / size)
         trained, magnitude, beyond = rope.original_max_position_embeddings, 1.0, None
         if rope.rope_type == "linear":
             frequencies /= rope.needs("factor")
@@ -79,8 +80,8 @@ class Rope:
         elif rope.rope_type in ("longrope", "su"):
             if not len(rope.short_factor) == len(rope.long_factor) == size // 2:
                 raise FerruleError(f"short_factor and long_factor need {size // 2} numbers each")
-            beyond = trained, tuple((frequencies / torch.tensor(rope.long_factor)).tolist())
-            frequencies /= torch.tensor(rope.short_factor)
+            beyond = trained, tuple((frequencies / _floats(rope.long_factor)).tolist())
+            frequencies /= _floats(rope.short_factor)
             growth = math.log(max(rope.factor or length / trained, 1), max(trained, 2))
             magnitude = rope.attention_factor or math.sqrt(1 + growth)
         return cls(head_size, tuple(frequencies.tolist()), magnitude, length, beyond)
@@ -101,7 +102,7 @@ class Rope:
         if self.beyond and max_model_len > self.beyond[0]:
             frequencies = self.beyond[1]
         positions = torch.arange(length, dtype=torch.float32, device=device)
-        angles = positions[:, None] * torch.tensor(frequencies, device=device)
+        angles = positions[:, None] * _floats(frequencies).to(device)
         still = (0, self.head_size // 2 - len(frequencies))
         cos, sin = angles.cos() * self.magnitude, angles.sin() * self.magnitude
         return torch.cat([F.pad(cos, still, value=1), F.pad(sin, still)], dim=1)
@@ -120,6 +121,11 @@ def read_settings(config: dict[str, Any], length: int) -> RopeSettings:
     return read_record(RopeSettings, given)
 
 
+def _floats(numbers: Sequence[float]) -> Tensor:
+    """Whatever defaults the user's program has given torch."""
+    return torch.tensor(numbers, dtype=torch.float32, device="cpu")
+
+
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:
     return ((x - low) / (high - low or 1e-3)).clamp(0, 1)
 
@@ -132,7 +138,7 @@ def _yarn_kept(rope: RopeSettings, size: int) -> Tensor:
     first, last = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
     if rope.truncate:
         first, last = math.floor(first), math.ceil(last)
-    return 1 - _ramp(torch.arange(size // 2), max(first, 0), min(last, size - 1))
+    return 1 - _ramp(_floats(range(size // 2)), max(first, 0), min(last, size - 1))
 
 
 def _yarn_magnitude(rope: RopeSettings, factor: float) -> float:

@@ -72,6 +72,11 @@ class Files:
                 )
         self.read([first], out)
 
+    def check_unquantised(self) -> None:
+        for name in self._homes:
+            if name.endswith((".weight", "_proj")):
+                self._tensor(name)
+
     def unused(self) -> list[str]:
         return sorted(self._homes.keys() - self._used)
 

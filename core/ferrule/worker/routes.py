@@ -25,7 +25,9 @@ class RouteLog:
     ) -> None:
         mixtures = {op: op.spec for op in model.operations() if isinstance(op.spec, ExpertsSpec)}
         if not mixtures:
-            raise FerruleError("enable_return_routed_experts needs a model that has experts")
+            raise FerruleError(
+                "enable_return_routed_experts needs a model that has experts on ferrule's kernels"
+            )
         size = model.sizes.layers, max(spec.top_k for spec in mixtures.values())
         self._step = torch.full((max_tokens, *size), -1, dtype=torch.int32, device=platform.device)
         for operation, spec in mixtures.items():

@@ -33,6 +33,7 @@ class Deepseek(Dense, kw_only=True):
         "attention_bias": (False,),
         "mlp_bias": (False,),
         "moe_layer_freq": (1,),
+        "llama_4_scaling": (),
     }
 
     def routing(self) -> dict[str, Any]:

@@ -90,6 +90,7 @@ class GraniteHybrid(GraniteMoe, kw_only=True):
     mamba_conv_bias: bool = True
     mamba_proj_bias: bool = False
 
+    aliases = {"layers_block_type": "layer_types"}
     fixed = {
         "normalization_function": ("rmsnorm",),
         "time_step_limit": ([0, math.inf], [0, {"__float__": "Infinity"}]),

@@ -20,6 +20,7 @@ class Hunyuan(Dense, kw_only=True):
     attention_bias: bool = False
 
     names = Names(qk_norms=("self_attn.query_layernorm", "self_attn.key_layernorm"))
+    aliases = {"attention_head_dim": "head_dim"}
     fixed = {
         **dict.fromkeys(("use_cla", "use_mla", "mlp_bias"), (False,)),
         **dict.fromkeys(("use_qk_norm", "use_rotary_pos_emb"), (True,)),

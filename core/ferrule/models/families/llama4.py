@@ -28,7 +28,7 @@ class SharpenedAttention(Attention):
 
     def project(self, x: Tensor, step: Step) -> Tensor:
         qkv = super().project(x, step)
-        factor = ((step.positions + 1) // self.stride).log1p() * self.growth + 1
+        factor = ((step.positions + 1) // self.stride).float().log1p() * self.growth + 1
         qkv[:, : self.query_width] *= factor[:, None]
         return qkv
 

@@ -20,6 +20,8 @@ class Mistral(Dense, kw_only=True):
     sliding_window: Positive | None = 4096
     layer_types: LayerTypes = None
 
+    fixed = {"llama_4_scaling": ()}
+
     def windows(self) -> list[int | None]:
         listed = windows_of(self.layer_types, self.sliding_window)
         return listed or [self.sliding_window] * self.num_hidden_layers

@@ -1,6 +1,5 @@
 """A transformers model that takes a step's tokens as one packed row."""
 
-import copy
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from ferrule.backend import Step
 from ferrule.config import EngineConfig
@@ -17,37 +15,25 @@ from ferrule.models.checkpoint import Checkpoint
 from ferrule.models.choice import Chooser
 from ferrule.models.foreign import probe
 from ferrule.models.foreign.interfaces import PROBING, RUNNING, Handlers, handling
-from ferrule.models.model import Model, Sample, Sizes
+from ferrule.models.foreign.loader import Loader
+from ferrule.models.model import Model, Sample
 from ferrule.models.operation import Operation
 
 logger = logging.getLogger(__name__)
 
-_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _SAMPLE_TOKENS = 24
 _OWN_ATTENTION = "it does not leave its attention to transformers' attention interface"
 
 
 class Foreign(Model):
+    notes = (
+        "It has no family, so transformers' modules run it. Only loading it shows whether they "
+        "can, which kernels they need, and whether graphs can replay them.",
+    )
+
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
-        self._options = {"dtype": dtype, "trust_remote_code": config.trust_remote_code}
-        self._options |= {"attn_implementation": "eager", "experts_implementation": "eager"}
-        try:
-            self._config = AutoConfig.from_pretrained(
-                checkpoint.folder, trust_remote_code=config.trust_remote_code
-            )
-            if overrides := config.hf_overrides:
-                self._config = type(self._config).from_dict(self._config.to_dict() | overrides)
-            with torch.device("meta"):
-                outline = AutoModelForCausalLM.from_config(
-                    copy.deepcopy(self._config), **self._options
-                )
-        except Exception as error:
-            name, cause = checkpoint.settings.get("model_type"), describe(error).splitlines()[0]
-            raise FerruleError(
-                f"model_type {name!r} has no family, and transformers cannot build it ({cause})"
-            ) from None
-        self._bytes = sum(parameter.nbytes for parameter in outline.parameters())
-        self.sizes = _sizes(outline, dtype)
+        self._loader = Loader(config, checkpoint, dtype)
+        self.sizes, self._bytes = self._loader.outline()
         self._attentions: list[Operation] = []
         self._mixtures: dict[Any, Operation] = {}
 
@@ -57,14 +43,14 @@ class Foreign(Model):
 
     def load(self, config: EngineConfig, checkpoint: Checkpoint, chooser: Chooser) -> None:
         device = chooser.platform.device
-        self._model = model = self._read(config, checkpoint).to(device).eval()
+        self._model = model = self._loader.load().to(device).eval()
         base = getattr(model, "model", model.base_model)
-        self._body = getattr(base, "decoder", base)
+        self._body = getattr(base, "language_model", getattr(base, "decoder", base))
         generator = torch.Generator().manual_seed(0)
         count = min(_SAMPLE_TOKENS, self.sizes.max_length)
         token_ids = torch.randint(self.sizes.vocab_size, (count,), generator=generator).to(device)
         try:
-            self.sample = Sample(token_ids, model(token_ids[None], use_cache=False).logits[0])
+            self.sample = self._own_answer(token_ids)
             found = self._probe(token_ids[:7])
         except Exception as error:
             cause = error if isinstance(error, FerruleError) else describe(error)
@@ -112,23 +98,17 @@ class Foreign(Model):
         yield from self._attentions
         yield from self._mixtures.values()
 
-    def _read(self, config: EngineConfig, checkpoint: Checkpoint) -> Any:
-        if config.load_format == "dummy":
-            return AutoModelForCausalLM.from_config(self._config, **self._options)
-        checkpoint.weight_files()
-        options = {"config": self._config, "use_safetensors": True, "output_loading_info": True}
-        try:
-            model, notes = AutoModelForCausalLM.from_pretrained(
-                checkpoint.folder, **options, **self._options
-            )
-        except Exception as error:
-            raise FerruleError(f"cannot load {checkpoint.name}: {describe(error)}") from error
-        if missing := notes["missing_keys"]:
-            raise FerruleError(
-                f"{checkpoint.name} has no tensor {min(missing)}, which its config.json calls for: "
-                "fetch the checkpoint again, or mend the config"
-            )
-        return model
+    def _own_answer(self, token_ids: Tensor) -> Sample:
+        positions = torch.arange(len(token_ids), device=token_ids.device)[None]
+        plain, placed = (
+            self._model(token_ids[None], use_cache=False, **named).logits[0]
+            for named in ({}, {"position_ids": positions})
+        )
+        if not plain.isfinite().all():
+            raise FerruleError("its own logits are not finite: check the weights and the dtype")
+        if not torch.allclose(plain, placed, rtol=0.02, atol=0.02):
+            raise FerruleError("it does not number positions from zero")
+        return Sample(token_ids, plain)
 
     def _probe(self, token_ids: Tensor) -> probe.Probe:
         found, model = probe.Probe(self.sizes.max_length), self._model
@@ -147,11 +127,10 @@ class Foreign(Model):
 
         positions = torch.arange(len(token_ids), device=token_ids.device)
         with probe.Habits(len(token_ids)) as habits:
-            self.logits(
-                self._hidden(token_ids, positions, Handlers(probe.blank_attention, experts))[0][0]
-            )
-        if habits.counts:
-            raise FerruleError("it counts its tokens' positions itself")
+            hidden = self._hidden(token_ids, positions, Handlers(probe.blank_attention, experts))
+            if habits.counts:
+                raise FerruleError("it counts its tokens' positions itself")
+            self.logits(hidden[0][0])
         self.capturable = not habits.waits
         return found
 
@@ -165,16 +144,3 @@ class Foreign(Model):
             return type(module).forward.__wrapped__(module, x, ids, weights)
         routing = ids.int().contiguous(), weights.float().contiguous()
         return operation(x.contiguous(), *routing, x.new_zeros(x.shape))
-
-
-def _sizes(outline: Any, dtype: torch.dtype) -> Sizes:
-    config = outline.config.get_text_config()
-    if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise FerruleError(f"layer_types has {min(unknown)!r}, which needs a family of its own")
-    if not (length := getattr(config, "max_position_embeddings", None)):
-        raise FerruleError("it has no max_position_embeddings, so it needs a family of its own")
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # beyond it, one request would change the others
-        length = min(length, rope["original_max_position_embeddings"])
-    vocab_size, width = outline.get_output_embeddings().weight.shape
-    return Sizes(dtype, vocab_size, width, config.num_hidden_layers, length, length)
