@@ -19,6 +19,7 @@ from ferrule.backend import (
 )
 from ferrule.discovery import Plugins
 from ferrule.models.choice import Chooser
+from ferrule.protocol import Reach
 from ferrule.testing.steps import reference_for
 from ferrule_gpu import GpuPlatform, Target
 from ferrule_gpu.attention import GpuAttention
@@ -94,6 +95,10 @@ def linear_spec(k, n, features="", dtype=torch.bfloat16):
     on = dict.fromkeys(features.split(), True)
     if "norm" in on:
         on["norm"] = NormSpec(dtype=dtype, width=k, eps=1e-5)
+    if "post_norm" in on:
+        on["post_norm"] = NormSpec(dtype=dtype, width=n, eps=1e-5)
+    if "scale" in on:
+        on["scale"] = 0.22
     return LinearSpec(dtype=dtype, in_features=k, out_features=n, **on)
 
 
@@ -118,9 +123,9 @@ def check_linear(spec, row_counts, on):
     assert not on.launcher.counters.any()
 
 
-def attention_spec(heads, kv_heads, size, qk_norm=False, window=None, dtype=torch.bfloat16):
+def attention_spec(heads, kv_heads, size, qk_norm=False, window=None, dtype=torch.bfloat16, **more):
     norm = NormSpec(dtype=dtype, width=size, eps=1e-6) if qk_norm else None
-    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": size}
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": size, **more}
     return AttentionSpec(dtype=dtype, **sizes, scale=size**-0.5, qk_norm=norm, window=window)
 
 
@@ -138,7 +143,7 @@ class AttentionPair:
         for layer in self.kernel, self.reference:
             layer.rope = torch.cat([angles.cos(), angles.sin()], dim=1)
             layer.cache = tuple(part.fill_(torch.nan) for part in layer.allocate(len(self.free)))
-        self.blocks, self.lengths = {}, {}
+        self.blocks, self.lengths, self.reach = {}, {}, Reach(spec.window, spec.chunk)
 
     def share(self, request, source, num_blocks):
         self.blocks[request] = self.blocks[source][:num_blocks]
@@ -157,6 +162,8 @@ class AttentionPair:
         table = np.zeros((len(counts), context // self.size))
         for row, request in zip(table, counts, strict=True):
             row[: len(self.blocks[request])] = self.blocks[request]
+            # What is out of reach has been given back. The first free block is never written.
+            row[: self.reach.oldest(positions[request][0]) // self.size] = self.free[0]
         slots = [
             row[new // self.size] * self.size + new % self.size
             for row, new in zip(table, positions.values(), strict=True)

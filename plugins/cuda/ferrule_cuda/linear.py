@@ -14,16 +14,16 @@ class HopperLinear(NativeLinear):
             return "needs a multiple of 32 outputs"
         return super().refuses(spec)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def _product(self, x: Tensor, residual: Tensor | None) -> Tensor:
         spec, launch, rows, n, k = self.spec, self._launch, x.shape[0], self._n, self._k
         if rows <= MAX_ROWS:
-            return super().__call__(x, residual)
+            return super()._product(x, residual)
         tile = linear_tiles.choose(launch.target, rows, n, k, spec.swiglu or self._folded)
-        x, norm = self._norm_unless(tile is not None and tile.norms(k) and not spec.residual, x)
+        x, norm = self._norm_unless(tile is not None and tile.norms(k) and residual is None, x)
         if tile is None:
             return self._blas(x, residual)
         out = self._output(x, residual)
-        problem = rows, n, k, norm, spec.swiglu, spec.residual, self._eps
+        problem = rows, n, k, norm, spec.swiglu, residual is not None, self._eps
         cut = *tile, launch.target.processors
         launch.call_native("matmul", spec.dtype, x, self.weight, self.bias, out, *problem, *cut)
         return out

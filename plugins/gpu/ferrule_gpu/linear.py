@@ -12,37 +12,56 @@ from ferrule_gpu.linear_tiles import LinearTile
 
 
 class GpuLinear(Linear):
-    handles = frozenset({"norm", "bias", "swiglu", "residual"})
+    handles = frozenset({"norm", "bias", "swiglu", "geglu", "post_norm", "scale", "residual"})
 
     def __init__(self, spec: LinearSpec, platform: Platform) -> None:
         super().__init__(spec, platform)
         self._launch = launcher_of(platform)
         self._n, self._k = spec.weight_shapes["weight"]
         self._eps = spec.norm.eps if spec.norm else 0.0
-        # The norm's weight goes into the matrix, unless float16's narrow range might lose it.
-        self._folded = spec.norm is not None and spec.dtype == torch.bfloat16
+        self._gate = "silu" if spec.swiglu else "gelu" if spec.geglu else None
+        # The norm's weight and the scale go into the matrix, unless float16's narrow range might
+        # lose them.
+        folds = spec.dtype == torch.bfloat16
+        self._folded = folds and spec.norm is not None
+        self._scales_result = spec.scale != 1 and (not folds or self._gate is not None)
 
     @classmethod
     def refuses(cls, spec: LinearSpec) -> str | None:
         return refuse_wide_dtype(spec)
 
     def pack(self, weights: Weights) -> Weights:
-        packed = dict(weights)
+        spec, packed = self.spec, dict(weights)
         if self._folded:
             packed["weight"] = packed["weight"] * packed.pop("norm_weight")
-        if self.spec.swiglu:  # each gate beside its value, so that one tile has both
-            for name in packed.keys() & {"weight", "bias"}:
+        for name in packed.keys() & {"weight", "bias"}:
+            if self._gate:  # each gate beside its value, so that one tile has both
                 packed[name] = torch.stack(packed[name].chunk(2), dim=1).flatten(0, 1)
+            if spec.scale != 1 and not (spec.post_norm or self._scales_result):
+                packed[name] = packed[name] * spec.scale
+        if spec.post_norm:
+            packed["post_norm_weight"] = packed["post_norm_weight"].float() * spec.scale
         return packed
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        spec = self.spec
+        if spec.post_norm:
+            y, eps = self._product(x, None), spec.post_norm.eps
+            return rowwise.rms_norm(self._launch, y, self.post_norm_weight, eps, residual)
+        if self._scales_result:
+            y = self._product(x, None)
+            return y.mul_(spec.scale) if residual is None else residual.add_(y, alpha=spec.scale)
+        return self._product(x, residual)
+
+    def _product(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        """With the norm before it and the bias and gate after it, added to any `residual`."""
         normed = self.spec.norm is not None
         tile = linear_tiles.choose(self._launch.target, x.shape[0], self._n, self._k, normed)
         x, norm = self._norm_unless(tile is not None and tile.norms, x)
         if tile is None:
             return self._blas(x, residual)
         out = self._output(x, residual)
-        self._fused(x, out, tile, norm)
+        self._fused(x, out, tile, norm, residual is not None)
         return out
 
     def _norm_unless(self, kernel_can: bool, x: Tensor) -> tuple[Tensor, bool]:
@@ -56,14 +75,14 @@ class GpuLinear(Linear):
         return x.new_empty(x.shape[0], self.spec.out_features) if residual is None else residual
 
     def _blas(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        if residual is not None and self.bias is None and not self.spec.swiglu:
+        if residual is not None and self.bias is None and not self._gate:
             return residual.addmm_(x, self.weight.T)
         y = F.linear(x, self.weight, self.bias)
-        if self.spec.swiglu:
-            y = rowwise.swiglu(self._launch, y)
+        if self._gate:
+            y = rowwise.gate(self._launch, y, self._gate)
         return y if residual is None else residual.add_(y)
 
-    def _fused(self, x: Tensor, out: Tensor, tile: LinearTile, norm: bool) -> None:
+    def _fused(self, x: Tensor, out: Tensor, tile: LinearTile, norm: bool, adds: bool) -> None:
         launch, rows = self._launch, x.shape[0]
         operands = x, self.weight, self.bias, out
         knobs = self._eps, tile.release, tile.prefetch_bytes // tile.n // 16 * 16
@@ -71,8 +90,8 @@ class GpuLinear(Linear):
             "N": self._n,
             "K": self._k,
             "NORM": norm,
-            "SWIGLU": self.spec.swiglu,
-            "RESIDUAL": self.spec.residual,
+            "GATE": self._gate,
+            "RESIDUAL": adds,
             "BN": tile.n,
             "BK": tile.k,
             "EARLY": tile.early,

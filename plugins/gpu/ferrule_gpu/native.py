@@ -44,6 +44,9 @@ class NativeTile(NamedTuple):
 
 
 class NativeLinear(GpuLinear):
+    # `post_norm` and `scale` lie outside the product, which is all that the C++ computes.
+    handles = frozenset({"norm", "bias", "swiglu", "post_norm", "scale", "residual"})
+
     @classmethod
     def refuses(cls, spec: LinearSpec) -> str | None:
         n, k = spec.weight_shapes["weight"]
@@ -53,13 +56,13 @@ class NativeLinear(GpuLinear):
             return "does not both gate and add a residual"
         return super().refuses(spec)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def _product(self, x: Tensor, residual: Tensor | None) -> Tensor:
         spec, launch, rows = self.spec, self._launch, x.shape[0]
         if rows > MAX_ROWS:
-            return super().__call__(x, residual)
+            return super()._product(x, residual)
         x, norm = self._norm_unless(True, x)
         out, tile = self._output(x, residual), choose(launch.target, rows, self._n, self._k)
-        problem = rows, self._n, self._k, norm, spec.swiglu, spec.residual, self._eps
+        problem = rows, self._n, self._k, norm, spec.swiglu, residual is not None, self._eps
         launch.call_native("linear", spec.dtype, x, self.weight, self.bias, out, *problem, *tile)
         return out
 

@@ -1,5 +1,7 @@
 """The operations that take one row at a time."""
 
+import itertools
+
 import torch
 import triton
 from torch import Tensor
@@ -10,6 +12,8 @@ from ferrule_gpu.launcher import Launcher, launcher_of, refuse_wide_dtype
 
 
 class GpuEmbedding(Embedding):
+    handles = frozenset({"scale"})
+
     @classmethod
     def refuses(cls, spec: EmbeddingSpec) -> str | None:
         return refuse_wide_dtype(spec)
@@ -17,35 +21,49 @@ class GpuEmbedding(Embedding):
     def __call__(self, token_ids: Tensor) -> Tensor:
         out = self.weight.new_empty(len(token_ids), self.spec.width)
         launch = launcher_of(self.platform)
-        launch(kernels.embed, (len(out),), token_ids, self.weight, out, **_row(launch, out))
+        constants = {"SCALE": self.spec.scale, **_row(launch, self.spec.width)}
+        launch(kernels.embed, (len(out),), token_ids, self.weight, out, **constants)
         return out
 
 
 class GpuNorm(Norm):
+    handles = frozenset({"spans"})
+
     @classmethod
     def refuses(cls, spec: NormSpec) -> str | None:
         return refuse_wide_dtype(spec)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm(launcher_of(self.platform), x, self.weight, self.spec.eps)
+        spec, launch = self.spec, launcher_of(self.platform)
+        if not spec.spans:
+            return rms_norm(launch, x, self.weight, spec.eps)
+        out, edges = torch.empty_like(x), tuple(itertools.accumulate(spec.spans))
+        constants = _row(launch, max(*spec.spans, spec.width - edges[-1])) | {"WIDTH": spec.width}
+        grid = x.shape[0], len(edges) + 1
+        launch(kernels.norm_spans, grid, x, self.weight, out, spec.eps, EDGES=edges, **constants)
+        return out
 
 
-def rms_norm(launch: Launcher, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    out = torch.empty_like(x)
-    launch(kernels.rms_norm, (x.shape[0],), x, weight, out, eps, **_row(launch, x))
+def rms_norm(
+    launch: Launcher, x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None = None
+) -> Tensor:
+    """Adds the result to any `residual`, in place."""
+    out = torch.empty_like(x) if residual is None else residual
+    constants = {"RESIDUAL": residual is not None, **_row(launch, x.shape[1])}
+    launch(kernels.rms_norm, (x.shape[0],), x, weight, out, eps, **constants)
     return out
 
 
-def swiglu(launch: Launcher, pairs: Tensor) -> Tensor:
+def gate(launch: Launcher, pairs: Tensor, kind: str) -> Tensor:
     """Gates and values alternate along each row."""
     out = pairs.new_empty(pairs.shape[0], pairs.shape[1] // 2)
     rows, width = out.shape
-    launch(kernels.swiglu, (rows, -(-width // 1024)), pairs, out, WIDTH=width, BLOCK=1024)
+    launch(kernels.gate, (rows, -(-width // 1024)), pairs, out, GATE=kind, WIDTH=width, BLOCK=1024)
     return out
 
 
-def _row(launch: Launcher, x: Tensor) -> dict[str, int]:
+def _row(launch: Launcher, width: int) -> dict[str, int]:
     """A program takes a whole row, at 16 or 32 bytes a thread."""
-    block = triton.next_power_of_2(x.shape[1])
+    block = triton.next_power_of_2(width)
     warps = min(max(block // (8 * launch.target.warp_size), 1), 8)
-    return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": warps}
+    return {"WIDTH": width, "BLOCK": block, "num_warps": warps}

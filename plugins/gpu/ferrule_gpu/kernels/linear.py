@@ -1,7 +1,7 @@
 """Out = or += gate(norm(X) @ W.T + Bias), for row counts at which reading W is the cost.
 
 W is [N, K]. The norm's weight is already in it, so the norm is a factor on each row of the
-product. With SWIGLU, gates and values alternate among W's rows. The first EARLY tiles of W are
+product. With a GATE, gates and values alternate among W's rows. The first EARLY tiles of W are
 loaded before the wait, and the next `prefetch_bytes` of each row are sent to L2.
 """
 
@@ -49,22 +49,22 @@ def prefetch_weights(
 
 
 @triton.jit
-def output_tile(Out, rows, M, tile, N: tl.constexpr, BN: tl.constexpr, SWIGLU: tl.constexpr):
+def output_tile(Out, rows, M, tile, N: tl.constexpr, BN: tl.constexpr, GATE: tl.constexpr):
     """The pointers and the mask for a program's part of the output."""
-    FOLD: tl.constexpr = 2 if SWIGLU else 1
+    FOLD: tl.constexpr = 1 if GATE is None else 2
     columns = tile * (BN // FOLD) + tl.arange(0, BN // FOLD)[None, :]
     return Out + rows * (N // FOLD) + columns, (rows < M) & (columns < N // FOLD)
 
 
 @triton.jit
 def finish(
-    y, squares, bias, residual, eps, K: tl.constexpr, NORM: tl.constexpr, SWIGLU: tl.constexpr
+    y, squares, bias, residual, eps, K: tl.constexpr, NORM: tl.constexpr, GATE: tl.constexpr
 ):
     if NORM:
         y *= tl.rsqrt(squares / K + eps)
     y += bias
-    if SWIGLU:
-        return gated(y) + residual
+    if GATE is not None:
+        return gated(y, GATE) + residual
     else:
         return y + residual
 
@@ -81,7 +81,7 @@ def one_row(
     N: tl.constexpr,
     K: tl.constexpr,
     NORM: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    GATE: tl.constexpr,
     RESIDUAL: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -105,7 +105,7 @@ def one_row(
     release_if(release == overlap.AFTER_WAIT, PDL)
 
     live = tl.full((1, 1), True, tl.int1)
-    out, in_range = output_tile(Out, 0, 1, tile, N, BN, SWIGLU)
+    out, in_range = output_tile(Out, 0, 1, tile, N, BN, GATE)
     residual = tl.load(out, mask=in_range).to(tl.float32) if RESIDUAL else 0.0
     inputs = ()
     for i in tl.static_range(EARLY):
@@ -121,7 +121,7 @@ def one_row(
         squares += x * x
     release_if(release == overlap.AFTER_LOOP, PDL)
 
-    y = finish(tl.sum(products, 1)[None, :], tl.sum(squares), bias, residual, eps, K, NORM, SWIGLU)
+    y = finish(tl.sum(products, 1)[None, :], tl.sum(squares), bias, residual, eps, K, NORM, GATE)
     tl.store(out, y, mask=in_range)
 
 
@@ -151,7 +151,7 @@ def few_rows(
     N: tl.constexpr,
     K: tl.constexpr,
     NORM: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    GATE: tl.constexpr,
     RESIDUAL: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -192,7 +192,7 @@ def few_rows(
     wait(PDL)
     release_if(release == overlap.AFTER_WAIT, PDL)
 
-    out, in_range = output_tile(Out, m, M, tile, N, BN, SWIGLU)
+    out, in_range = output_tile(Out, m, M, tile, N, BN, GATE)
     residual = tl.load(out, mask=in_range) if RESIDUAL else 0.0
     LEFT: tl.constexpr = BN if TALL else BM
     RIGHT: tl.constexpr = BM if TALL else BN
@@ -227,4 +227,4 @@ def few_rows(
             for i in tl.static_range(1, SPLITS):
                 y += tl.load(partials + i * (BM * BN), cache_modifier=".cg")
         added = residual.to(tl.float32) if RESIDUAL else 0.0
-        tl.store(out, finish(y, squares, bias, added, eps, K, NORM, SWIGLU), mask=in_range)
+        tl.store(out, finish(y, squares, bias, added, eps, K, NORM, GATE), mask=in_range)
