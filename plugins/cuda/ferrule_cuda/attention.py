@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ferrule.backend import AttentionSpec, Ints, Layout, Shape, Step
+from ferrule.backend import AttentionSpec, Ints, Layout, Platform, Shape, Step
 from ferrule_gpu import Target
 from ferrule_gpu.attention import GpuAttention
 from ferrule_gpu.attention_plan import Division, divide
@@ -25,7 +25,15 @@ class ClusterTile(NamedTuple):
 
 
 class ClusterAttention(GpuAttention):
-    """Decodes a few requests, or some dozens of short ones, in one kernel. Hopper and later."""
+    """Decodes a few requests, or some dozens of short ones, in one kernel. Hopper and later.
+
+    One class serves all of a model's layers, so it takes every feature that Triton's kernels do,
+    and leaves to them the layers with one that the C++ lacks.
+    """
+
+    def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
+        super().__init__(spec, platform)
+        self._decodes_natively = spec.features <= {"qk_norm", "window"}
 
     @classmethod
     def refuses(cls, spec: AttentionSpec) -> str | None:
@@ -34,11 +42,11 @@ class ClusterAttention(GpuAttention):
         return super().refuses(spec)
 
     def plan(self, shape: Shape, host: Layout[Ints], out: Ints) -> None:
-        if choose(self._launch.target, self._heads, shape) is None:
+        if self._tile(shape) is None:
             super().plan(shape, host, out)
 
     def __call__(self, qkv: Tensor, step: Step) -> Tensor:
-        spec, tile = self.spec, choose(self._launch.target, self._heads, step.shape)
+        spec, tile = self.spec, self._tile(step.shape)
         if tile is None:
             return super().__call__(qkv, step)
         out = qkv.new_empty(step.shape.tokens, spec.heads * spec.head_size)
@@ -51,21 +59,30 @@ class ClusterAttention(GpuAttention):
         )
         return out
 
+    def _tile(self, shape: Shape) -> ClusterTile | None:
+        if not self._decodes_natively:
+            return None
+        return choose(self._launch.target, self._heads, self._reach.narrow(shape))
+
 
 class HopperAttention(ClusterAttention):
     """Prefills with the warpgroup instructions that Hopper alone has."""
 
+    def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
+        super().__init__(spec, platform)
+        self._prefills_natively = spec.features <= {"qk_norm"}
+
     def _divide(self, shape: Shape) -> Division:
-        large_rows = 192 if self.spec.head_size == 64 and not self.spec.window else 128
-        return divide(self._launch.target, self._heads, shape, large_rows)
+        large_rows = 192 if self._prefills_natively and self.spec.head_size == 64 else 128
+        return divide(self._launch.target, self._heads, shape, large_rows, self._reach)
 
     def _prefill(
         self, qkv: Tensor, step: Step, division: Division, out: Tensor, parts: Tensor
     ) -> None:
-        if self.spec.window or division.prefill.rows < 128:
+        if not self._prefills_natively or division.prefill.rows < 128:
             return super()._prefill(qkv, step, division, out, parts)
         members, to = (
-            (step.plan[division.members], parts) if step.shape.shared_prefix else (None, out)
+            (step.plan[division.members], parts) if division.shared_prefix else (None, out)
         )
         blocks = min(division.num_prefills * self.spec.kv_heads, self._launch.target.processors)
         self._launch.call_native(

@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ferrule.backend import AttentionBackend, AttentionSpec, Ints, Layout, Platform, Shape, Step
 from ferrule_gpu import attention_plan
-from ferrule_gpu.attention_plan import BLOCK_SIZE, Division
+from ferrule_gpu.attention_plan import BLOCK_SIZE, Division, Reach
 from ferrule_gpu.attention_tiles import Heads
 from ferrule_gpu.kernels import decode, heads, prefill
 from ferrule_gpu.launcher import launcher_of, refuse_wide_dtype
@@ -19,7 +19,7 @@ _WRITE_TOKENS = 16
 
 
 class GpuAttention(AttentionBackend):
-    handles = frozenset({"qk_norm", "window"})
+    handles = frozenset({"qk_norm", "late_norm", "window", "chunk", "soft_cap", "sinks"})
     capturable = True
     # A tile then lies within one block, and can be copied whole.
     block_size = BLOCK_SIZE
@@ -28,9 +28,14 @@ class GpuAttention(AttentionBackend):
         super().__init__(spec, platform)
         self._launch = launcher_of(platform)
         self._heads = Heads(spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size)
-        self._sizes = dict(zip(("KV_HEADS", "GROUP", "D"), self._heads, strict=True))
+        self._reach = Reach(spec.window, spec.chunk)
+        self._constants = {
+            **dict(zip(("KV_HEADS", "GROUP", "D"), self._heads, strict=True)),
+            "NORM": spec.qk_norm and ("after" if spec.late_norm else "before"),
+        }
         self._window = spec.window or 2**30
-        self._scale = spec.scale * math.log2(math.e)
+        self._slope = spec.scale / spec.soft_cap if spec.soft_cap else None
+        self._scale = (spec.soft_cap or spec.scale) * math.log2(math.e)
         self._eps = spec.qk_norm.eps if spec.qk_norm else 0.0
 
     @classmethod
@@ -69,10 +74,13 @@ class GpuAttention(AttentionBackend):
         return out
 
     def _divide(self, shape: Shape) -> Division:
-        return attention_plan.divide(self._launch.target, self._heads, shape)
+        return attention_plan.divide(self._launch.target, self._heads, shape, reach=self._reach)
 
     def _norms(self) -> tuple[Tensor | None, Tensor | None]:
         return (self.q_norm, self.k_norm) if self.spec.qk_norm else (None, None)
+
+    def _sinks(self) -> Tensor | None:
+        return self.sinks if self.spec.sinks else None
 
     def _write(self, qkv: Tensor, step: Step) -> None:
         self._launch(
@@ -81,29 +89,31 @@ class GpuAttention(AttentionBackend):
             *(qkv, self._norms()[1], self.rope, *self.cache),
             *(step.positions, step.slots, step.shape.tokens, self._eps),
             BT=_WRITE_TOKENS,
-            **self._sizes,
+            **self._constants,
         )
 
     def _prefill(
         self, qkv: Tensor, step: Step, division: Division, out: Tensor, parts: Tensor
     ) -> None:
         tile, copiers = division.prefill, list[Any]((None, None))
-        if self._launch.target.tensor_copies and self.spec.window is None:
+        if self._launch.target.tensor_copies:
             block = [tile.tokens, next_power_of_2(self.spec.head_size)]
             copiers = [TensorDescriptor.from_tensor(x, block) for x in self.cache]
-        members = step.plan[division.members] if step.shape.shared_prefix else None
+        members = step.plan[division.members] if division.shared_prefix else None
         self._launch(
             prefill.prefill,
             (division.num_prefills * self.spec.kv_heads,),
-            *(qkv, self._norms()[0], self.rope, *self.cache, *copiers),
+            *(qkv, self._norms()[0], self._sinks(), self.rope, *self.cache, *copiers),
             *(step.block_table, step.positions, step.plan[division.prefills], members, out, parts),
             *(step.block_table.shape[1], self._scale, self._eps),
             WINDOW=self.spec.window,
+            CHUNK=self.spec.chunk,
+            SLOPE=self._slope,
             BM=tile.rows,
             BT=tile.tokens,
             STAGES=tile.stages,
             num_warps=tile.warps,
-            **self._sizes,
+            **self._constants,
         )
 
     def _decode(
@@ -113,17 +123,19 @@ class GpuAttention(AttentionBackend):
         self._launch(
             decode.decode,
             (division.num_decodes * self.spec.kv_heads,),
-            *(qkv, *self._norms(), self.rope, *self.cache),
+            *(qkv, *self._norms(), self._sinks(), self.rope, *self.cache),
             *(step.block_table, step.plan[division.decodes], out, parts, step.block_table.shape[1]),
             *(self._window, self._scale, self._eps, int(division.num_prefills > 0)),
             *(tile.release, tile.prefetch_tiles),
+            CHUNK=self.spec.chunk,
+            SLOPE=self._slope,
             BT=tile.tokens,
             TALL=tile.tall,
             EARLY=int(tile.early),
             STAGES=tile.stages,
             THREADS=tile.warps * self._launch.target.warp_size,
             num_warps=tile.warps,
-            **self._sizes,
+            **self._constants,
         )
 
     def _merge(self, step: Step, division: Division, out: Tensor, parts: Tensor) -> None:

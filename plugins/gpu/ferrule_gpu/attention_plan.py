@@ -18,9 +18,33 @@ _MAX_SPLITS = 64
 _MIN_PROMPT_BLOCKS = 4
 
 
+class Reach(NamedTuple):
+    """How far back a token sees. The blocks wholly before that may be another request's by now."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+    def oldest(self, positions: Ints) -> Ints:
+        if self.window:
+            return np.maximum(positions - (self.window - 1), 0)
+        return positions // self.chunk * self.chunk if self.chunk else positions * 0
+
+    def narrow(self, shape: Shape) -> Shape:
+        """The step as the tile rules should see it. A reach of a block or two is not shared."""
+        if (tokens := self.window or self.chunk) is None:
+            return shape
+        shared = shape.shared_prefix and tokens > 2 * BLOCK_SIZE
+        return shape._replace(context=min(shape.context, tokens), shared_prefix=shared)
+
+
+_UNBOUNDED = Reach()
+
+
 class Division(NamedTuple):
     """What follows from a step's shape alone: tiles, grids, and the places of the plan's lists."""
 
+    reach: Reach
+    shared_prefix: bool
     decode: DecodeTile
     prefill: PrefillTile
     piece: int
@@ -40,7 +64,10 @@ class Division(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def divide(target: Target, heads: Heads, shape: Shape, large_rows: int = 128) -> Division:
+def divide(
+    target: Target, heads: Heads, shape: Shape, large_rows: int = 128, reach: Reach = _UNBOUNDED
+) -> Division:
+    shape = reach.narrow(shape)
     single = attention_tiles.decode(target, heads, shape)
     many = attention_tiles.prefill(target, heads, shape, large_rows)
     piece, requests = many.rows // heads.group, shape.requests
@@ -69,34 +96,34 @@ def divide(target: Target, heads: Heads, shape: Shape, large_rows: int = 128) ->
     ]
     ends = np.cumsum([0, *sizes]).tolist()
     places = map(slice, ends, ends[1:])
-    return Division(
-        single, many, piece, max_splits, spread, decodes, merges, prefills, parts, *places
-    )
+    counts = piece, max_splits, spread, decodes, merges, prefills, parts
+    return Division(reach, shape.shared_prefix, single, many, *counts, *places)
 
 
 def plan(division: Division, heads: Heads, shape: Shape, host: Layout[Ints], out: Ints) -> None:
-    shared = prefix_parts = np.zeros(shape.requests, np.int32)
     singles, items = np.arange(shape.requests, dtype=np.int32), np.empty(0, np.int32)
     merges = out[division.merges].reshape(-1, decode.MERGE.value)
     merges[:, 2] = 0
-    if shape.shared_prefix:
-        groups = _groups(host)
-        shared, prefix_parts, items = _plan_prefixes(division, groups, shape.requests)
-    elif not shape.decode:
-        counts = np.diff(host.query_starts)
+    if not shape.decode:
+        counts = host.query_starts[1:] - host.query_starts[:-1]
         apart = (counts == 1) & (division.num_decodes > 0)
         singles, items = singles[apart], _plan_prompts(division, host, counts * ~apart)
         if division.prompt_programs:
             items = _split_prompts(division, items, merges)
-    listed = out[division.prefills]
-    listed[0] = len(items)
-    listed[1 : 1 + items.size] = items.ravel()
     if division.num_decodes:
-        first_parts = _plan_singles(division, heads, host, singles, shared, prefix_parts, out)
-        if shape.shared_prefix and groups:
+        oldest = division.reach.oldest(host.lengths - 1)
+        prefix_parts = np.zeros(shape.requests, np.int32)
+        groups = _groups(host, oldest // BLOCK_SIZE) if division.shared_prefix else []
+        if groups:
+            items = _plan_prefixes(division, groups, oldest, prefix_parts)
+        first_parts = _plan_singles(division, heads, host, singles, oldest, prefix_parts, out)
+        if groups:
             members = np.concatenate([group.members for group in groups])
             table = out[division.members].reshape(-1, prefill.MEMBER.value)[: len(members)]
             table[:, 0], table[:, 1] = members, first_parts[members]
+    listed = out[division.prefills]
+    listed[0] = len(items)
+    listed[1 : 1 + items.size] = items.ravel()
 
 
 def _spread(counts: Ints) -> tuple[Ints, Ints]:
@@ -109,15 +136,17 @@ def _plan_prompts(division: Division, host: Layout[Ints], counts: Ints) -> Ints:
     requests, index = _spread(-(-counts // division.piece))
     first = host.query_starts[requests] + index * division.piece
     count = np.minimum(division.piece, host.query_starts[requests + 1] - first)
-    end, zero = host.positions[first] + count, np.zeros_like(first)
-    longest_first = np.argsort(-end, kind="stable")
-    return np.array([requests, first, count, zero, end, zero, zero]).T[longest_first]
+    size, position = division.prefill.tokens, host.positions[first]
+    start, end = division.reach.oldest(position) // size * size, position + count
+    zero = np.zeros(len(first), np.int32)
+    longest_first = (start - end).argsort(kind="stable")
+    return np.array([requests, first, count, start, end, zero, zero]).T[longest_first]
 
 
 def _split_prompts(division: Division, items: Ints, merges: Ints) -> Ints:
     """Shares out the long contexts of a few pieces. They take the last parts and merges."""
-    _, first, count, _, end, _, _ = items.T
-    blocks = -(-end // BLOCK_SIZE)
+    _, first, count, start, end, _, _ = items.T
+    blocks = -((start - end) // BLOCK_SIZE)
     share = max(_MIN_PROMPT_BLOCKS, -(-int(blocks.sum()) // division.prompt_programs))
     splits, spans = _split(blocks, share, _MAX_SPLITS)
     parts = np.where(splits > 1, splits, 0)
@@ -128,8 +157,9 @@ def _split_prompts(division: Division, items: Ints, merges: Ints) -> Ints:
     merges[len(merges) - len(owner) :] = np.array(merged).T
 
     owner, index = _spread(splits)
-    starts = index * spans[owner] * BLOCK_SIZE
-    ends = np.minimum(starts + spans[owner] * BLOCK_SIZE, end[owner])
+    span = spans[owner] * BLOCK_SIZE
+    starts = start[owner] + index * span
+    ends = np.minimum(starts + span, end[owner])
     return np.array([*items[owner, :3].T, starts, ends, first_parts[owner] + index, parts[owner]]).T
 
 
@@ -144,73 +174,76 @@ def _plan_singles(
     heads: Heads,
     host: Layout[Ints],
     requests: Ints,
-    shared: Ints,
+    oldest: Ints,
     prefix_parts: Ints,
     out: Ints,
 ) -> Ints:
     """Splits by tokens rather than by request, so that one long request holds up no step.
 
-    Returns the first part of each request.
+    Each has the tiles from that of its `oldest` token on. Returns the first part of each.
     """
     size = division.decode.tokens
     tokens, positions = host.query_starts[requests], host.lengths[requests] - 1
-    shared, prefix_parts = shared[requests], prefix_parts[requests]
-    tiles = np.maximum(1, (positions - shared + (size - 1)) // size)
+    origins, prefix_parts = oldest[requests] // size * size, prefix_parts[requests]
+    tiles = np.maximum(1, (positions - origins + (size - 1)) // size)
     share = max(1, -(-int(tiles.sum()) // max(1, division.decode.programs // heads.kv_heads)))
     splits, spans = _split(tiles, share, division.max_splits)
     parts = splits + prefix_parts
     parts[parts == 1] = 0
-    first_parts = parts.cumsum() - parts
+    first_parts, parted = parts.cumsum() - parts, parts > 0
 
     owner, index = _spread(splits)
-    starts = shared[owner] + index * spans[owner] * size
-    ends = np.minimum(starts + spans[owner] * size, positions[owner])
-    part = np.where(parts > 0, first_parts + prefix_parts, -1)[owner] + index
-    items = np.array([requests[owner], tokens[owner], positions[owner], starts, ends, part]).T
+    span, position = spans[owner] * size, positions[owner]
+    starts = origins[owner] + index * span
+    ends = np.minimum(starts + span, position)
+    part = np.where(parted, first_parts + prefix_parts, -1)[owner] + index
+    items = np.array([requests[owner], tokens[owner], position, starts, ends, part]).T
     table = out[division.decodes].reshape(-1, decode.ITEM.value)
-    table[: len(items)] = items[np.argsort(starts - ends, kind="stable")]  # the longest first
+    table[: len(items)] = items[(starts - ends).argsort(kind="stable")]  # the longest first
     table[len(items) :, 0] = -1
 
-    merged = np.array([tokens, first_parts, parts]).T[parts > 0]
+    merged = np.array([tokens, first_parts, parts]).T[parted]
     out[division.merges][: merged.size] = merged.ravel()
     return first_parts
 
 
 class _Group(NamedTuple):
     members: Ints
+    oldest: int
     blocks: int
-    """How many leading blocks they all have in common, and have filled."""
+    """How many blocks from the oldest on they all have in common, and have filled."""
 
 
-def _groups(host: Layout[Ints]) -> list[_Group]:
-    """The requests that begin with the same block."""
+def _groups(host: Layout[Ints], oldest: Ints) -> list[_Group]:
+    """The requests whose reach begins in the same block.
+
+    Earlier entries say nothing: they may be equal in this table, and differ in another layer's.
+    """
     filled = (host.lengths - 1) // BLOCK_SIZE
-    firsts = np.where(filled > 0, host.block_table[:, 0], -1)
+    firsts = np.where(filled > oldest, host.block_table[np.arange(len(oldest)), oldest], -1)
     blocks, counts = np.unique(firsts, return_counts=True)
     groups = []
     for block in blocks[(counts > 1) & (blocks >= 0)]:
         members = (firsts == block).nonzero()[0]
-        table = host.block_table[members, : filled[members].min()]
-        groups.append(_Group(members, int((table == table[0]).all(axis=0).cumprod().sum())))
+        first = int(oldest[members[0]])
+        table = host.block_table[members, first : filled[members].min()]
+        groups.append(_Group(members, first, int((table == table[0]).all(axis=0).cumprod().sum())))
     return groups
 
 
-def _plan_prefixes(
-    division: Division, groups: list[_Group], num_requests: int
-) -> tuple[Ints, Ints, Ints]:
-    """Returns each request's shared tokens, the number of parts that they leave, and the items."""
-    shared, parts = np.zeros((2, num_requests), np.int32)
+def _plan_prefixes(division: Division, groups: list[_Group], own: Ints, parts: Ints) -> Ints:
+    """Sets where each member's own tokens start, and how many parts the shared ones leave."""
     work = sum(-(-len(group.members) // division.piece) * group.blocks for group in groups)
     share = -(-work // max(1, division.num_prefills - 1))
     items, first = [], 0
-    for members, blocks in groups:
+    for members, oldest, blocks in groups:
         span = -(-blocks // min(-(-blocks // share), MAX_PREFIX_PARTS)) * BLOCK_SIZE
-        starts = range(0, blocks * BLOCK_SIZE, span)
-        shared[members], parts[members] = starts.stop, len(starts)
+        starts = range(oldest * BLOCK_SIZE, (oldest + blocks) * BLOCK_SIZE, span)
+        own[members], parts[members] = starts.stop, len(starts)
         for offset in range(0, len(members), division.piece):
             count = min(division.piece, len(members) - offset)
             for part, start in enumerate(starts):
                 end = min(start + span, starts.stop)
                 items.append((members[0], first + offset, count, start, end, part, 0))
         first += len(members)
-    return shared, parts, np.array(items, np.int32)
+    return np.array(items, np.int32)

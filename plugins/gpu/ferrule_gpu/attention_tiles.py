@@ -1,4 +1,8 @@
-"""How attention is cut into programs, by rules over the step's shape and the device."""
+"""How attention is cut into programs, by rules over the step's shape and the device.
+
+The context is at most the layer's reach. The rules for heads wider than 128 keep spills out of the
+loops, and are not yet measured.
+"""
 
 from typing import NamedTuple
 
@@ -44,7 +48,7 @@ def decode(target: Target, heads: Heads, shape: Shape) -> DecodeTile:
     pairs, sms = shape.requests * heads.kv_heads, target.processors
     tall, narrow = heads.group <= 8 and target.matrix_side <= 8, heads.size <= 64
     if pairs <= sms // 8:  # so few that most of the cache can be loaded before the wait
-        size = 64 if shape.decode and shape.context <= 1024 else 128
+        size = 64 if (shape.decode and shape.context <= 1024) or heads.size > 128 else 128
         tile = DecodeTile(size, size // 16, 1, 2 * sms, early=True, tall=tall)
     elif pairs <= sms // 2:
         tile = DecodeTile(128, 4, 3, 2 * sms, early=True, tall=tall)
@@ -65,12 +69,13 @@ def prefill(target: Target, heads: Heads, shape: Shape, large_rows: int = 128) -
     queries = shape.tokens * heads.kv_heads * heads.group
     plenty = shape.shared_prefix or queries >= 96 * target.processors
     few = not plenty and queries <= 32 * target.processors and shape.context <= LONG_CONTEXT
-    if plenty and heads.size <= 128 and target.shared_bytes > 160 * 2**10:
+    wide = heads.size > 128
+    if plenty and target.shared_bytes > (200 if wide else 160) * 2**10:
         tile = PrefillTile(large_rows, 128, 8, 5)
     elif few and heads.group <= 8:
-        tile = PrefillTile(16, 128, 4, 3)
-    else:
-        tile = PrefillTile(64, 64, 4, 3)
+        tile = PrefillTile(16, 64 if wide else 128, 4, 3)
+    else:  # before Hopper, the queries stay in registers too
+        tile = PrefillTile(64, 32 if wide and not target.tensor_copies else 64, 4, 3)
     tokens, stages = _fitted(target, heads, tile.tokens, tile.stages, tile.rows)
     return tile._replace(tokens=tokens, stages=stages)
 

@@ -27,10 +27,10 @@ def load_tokens(
 
 
 @triton.jit
-def attend(state, q, k, v, start, oldest, end, scale, TALL: tl.constexpr):
+def attend(state, q, k, v, start, oldest, end, scale, SLOPE: tl.constexpr, TALL: tl.constexpr):
     scores = tl.trans(tl.dot(k, tl.trans(q))) if TALL else tl.dot(q, tl.trans(k))
     at = start + tl.arange(0, k.shape[0])[None, :]
-    scores = tl.where((at >= oldest) & (at < end), scores, -float("inf"))
+    scores = tl.where((at >= oldest) & (at < end), heads.capped(scores, SLOPE), -float("inf"))
     return heads.absorb(state, scores, v, scale, TALL)
 
 
@@ -42,6 +42,7 @@ def decode(
     QKV,
     QNorm,
     KNorm,
+    Sinks,
     Rope,
     Keys,
     Values,
@@ -56,9 +57,12 @@ def decode(
     beside,
     release,
     prefetch_tiles,
+    CHUNK: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
+    NORM: tl.constexpr,
+    SLOPE: tl.constexpr,
     BT: tl.constexpr,
     TALL: tl.constexpr,
     EARLY: tl.constexpr,
@@ -82,7 +86,7 @@ def decode(
         return
     release_if(release == overlap.AT_START, PDL)
     caches, table = (Keys, Values), Table + request * table_width
-    oldest = tl.maximum(position + 1 - window, 0)
+    oldest = tl.maximum(position + 1 - window, 0) if CHUNK is None else position // CHUNK * CHUNK
     start = tl.multiple_of(tl.maximum(start, oldest // BT * BT), BT)
     if EARLY:
         early_k, early_v = load_tokens(caches, table, head, start, end, KV_HEADS, D, BT)
@@ -96,33 +100,37 @@ def decode(
     angles = heads.load_halves(Rope + position * D, D)
     q_norm, k_norm = heads.load_norm(QNorm, D), heads.load_norm(KNorm, D)
     new_row = heads.find_row(table, position, head, KV_HEADS)
+    ROWS: tl.constexpr = max(padded(GROUP), 8 if TALL else 16)
+    if Sinks is not None:
+        sinks = tl.load(Sinks + head * GROUP + tl.minimum(tl.arange(0, ROWS), GROUP - 1))
     if beside == 0:
         wait(PDL)
     release_if(release == overlap.AFTER_WAIT, PDL)
 
-    ROWS: tl.constexpr = max(padded(GROUP), 8 if TALL else 16)
     g, d = tl.arange(0, ROWS), tl.arange(0, padded(D))[None, :]
     query_head = head * GROUP + tl.minimum(g, GROUP - 1)
     source = QKV + token.to(tl.int64) * ((GROUP + 2) * KV_HEADS * D)
     key = source + (GROUP * KV_HEADS + head) * D
     new_v = tl.load(key + KV_HEADS * D + d, mask=d < D, other=0.0, cache_modifier=".cg")
-    q = heads.rotate(source + query_head[:, None] * D, angles, q_norm, eps, D, QNorm is not None)
-    new_k = heads.rotate(key, angles, k_norm, eps, D, KNorm is not None)
+    q = heads.rotate(source + query_head[:, None] * D, angles, q_norm, eps, D, NORM)
+    new_k = heads.rotate(key, angles, k_norm, eps, D, NORM)
     newest = end == position
     tl.store(Keys + new_row.to(tl.int64) * D + d, new_k, mask=newest & (d < D))
     tl.store(Values + new_row.to(tl.int64) * D + d, new_v, mask=newest & (d < D))
 
     # The softmax starts from the new token, which so needs no trip through the cache.
-    own_score = tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1) * scale
+    own_score = heads.capped(tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1), SLOPE) * scale
     total = tl.zeros((ROWS,), tl.float32) + newest.to(tl.float32)
     state = (total[:, None] * new_v.to(tl.float32), tl.where(newest, own_score, NOTHING), total)
     if EARLY:
-        state = attend(state, q, early_k, early_v, start, oldest, end, scale, TALL)
+        state = attend(state, q, early_k, early_v, start, oldest, end, scale, SLOPE, TALL)
     for first in tl.range(start + EARLY * BT, end, BT, num_stages=STAGES):
         k, v = load_tokens(caches, table, head, first, end, KV_HEADS, D, BT)
-        state = attend(state, q, k, v, first, oldest, end, scale, TALL)
+        state = attend(state, q, k, v, first, oldest, end, scale, SLOPE, TALL)
     release_if(release == overlap.AFTER_LOOP, PDL)
 
+    if Sinks is not None:
+        state = heads.absorb_sinks(state, sinks, newest)
     if part < 0:
         out = Out + (token.to(tl.int64) * (KV_HEADS * GROUP) + query_head[:, None]) * D + d
         tl.store(out, state[0] / state[2][:, None], mask=(g < GROUP)[:, None] & (d < D))

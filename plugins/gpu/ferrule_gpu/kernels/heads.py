@@ -4,6 +4,8 @@ Keys and values are each [blocks, KV_HEADS, PAGE, D]. RoPE leaves the two elemen
 side by side, in queries and keys alike, which changes no dot product.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -13,6 +15,7 @@ PAGE = tl.constexpr(128)
 NOTHING = tl.constexpr(-1e30)
 """The running maximum before any score. Minus infinity would give NaN when subtracted."""
 CACHED = tl.constexpr("")
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.constexpr_function
@@ -57,15 +60,32 @@ def load_norm(Weight, D: tl.constexpr):
 
 
 @triton.jit
+def normed(a, b, weights, eps, D: tl.constexpr):
+    factor = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / D + eps)
+    return a * factor * weights[0], b * factor * weights[1]
+
+
+@triton.jit
 def rotate(pointers, angles, weights, eps, D: tl.constexpr, NORM: tl.constexpr):
-    """Loads heads, and applies any norm and then RoPE."""
+    """Loads heads and applies RoPE. NORM is "before" that, "after" it, or None."""
     a, b = load_halves(pointers, D, ".cg")  # past L1, which only a wait is sure to refresh
-    if NORM:
-        factor = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / D + eps)
-        a, b = a * factor * weights[0], b * factor * weights[1]
+    if NORM == "before":
+        a, b = normed(a, b, weights, eps, D)
     cos, sin = angles
-    turned = tl.join(a * cos - b * sin, b * cos + a * sin).to(pointers.dtype.element_ty)
-    return tl.reshape(turned, (a.shape[0], padded(D)))
+    a, b = a * cos - b * sin, b * cos + a * sin
+    if NORM == "after":
+        a, b = normed(a, b, weights, eps, D)
+    return tl.reshape(tl.join(a, b).to(pointers.dtype.element_ty), (a.shape[0], padded(D)))
+
+
+@triton.jit
+def capped(scores, SLOPE: tl.constexpr):
+    """tanh(SLOPE * scores) under a soft cap, whose height is then the softmax's scale."""
+    if SLOPE is None:
+        return scores
+    else:
+        root = tl.rsqrt(1 + tl.exp2(scores * (2 * LOG2_E * SLOPE)))  # cheaper than a division
+        return 1 - 2 * root * root
 
 
 @triton.jit
@@ -84,10 +104,20 @@ def absorb(state, scores, v, scale, TALL: tl.constexpr):
 
 
 @triton.jit
+def absorb_sinks(state, sinks, wanted):
+    """Adds a score with no value to each row. Only the part with its own token wants it."""
+    sums, peak, total = state
+    scores = tl.where(wanted, sinks.to(tl.float32) * LOG2_E, -float("inf"))
+    new_peak = tl.maximum(peak, scores)
+    decay = tl.exp2(peak - new_peak)
+    return sums * decay[:, None], new_peak, total * decay + tl.exp2(scores - new_peak)
+
+
+@triton.jit
 def store_part(Parts, row, state, live, D: tl.constexpr):
     """A softmax over some of the keys, for `merge`: each row's mean value and its log-sum-exp."""
     sums, peak, total = state
-    total = tl.maximum(total, 1e-30)  # a window may have left it no key
+    total = tl.maximum(total, 1e-30)  # all its keys may be out of the row's reach
     d, pointers = tl.arange(0, padded(D))[None, :], Parts + row.to(tl.int64) * (D + 16)
     tl.store(pointers[:, None] + d, sums / total[:, None], mask=live[:, None] & (d < D))
     tl.store(pointers + D, peak + tl.log2(total), mask=live)
@@ -107,6 +137,7 @@ def write_cache(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
+    NORM: tl.constexpr,
     BT: tl.constexpr,
     PDL: tl.constexpr,
 ):
@@ -119,7 +150,7 @@ def write_cache(
     weights = load_norm(KNorm, D)
     wait(PDL)
     key = QKV + token.to(tl.int64) * ((GROUP + 2) * KV_HEADS * D) + (GROUP * KV_HEADS + head) * D
-    k = rotate(key, angles, weights, eps, D, KNorm is not None)
+    k = rotate(key, angles, weights, eps, D, NORM)
     v = tl.load(key + KV_HEADS * D + d, mask=live)
     place = cache_row(slot // PAGE, head, slot % PAGE, KV_HEADS).to(tl.int64) * D + d
     tl.store(Keys + place, k, mask=live)

@@ -34,6 +34,7 @@ def load_whole(Cache, Copier, row, D: tl.constexpr, BT: tl.constexpr):
 def prefill(
     QKV,
     QNorm,
+    Sinks,
     Rope,
     Keys,
     Values,
@@ -49,15 +50,19 @@ def prefill(
     scale,
     eps,
     WINDOW: tl.constexpr,
+    CHUNK: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
+    NORM: tl.constexpr,
+    SLOPE: tl.constexpr,
     BM: tl.constexpr,
     BT: tl.constexpr,
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Items begins with their number."""
+    """Items begins with their number. None starts in a block that its request has given back."""
+    BOUNDED: tl.constexpr = WINDOW is not None or CHUNK is not None
     head, num_items = tl.program_id(0) % KV_HEADS, tl.load(Items)
     if (tl.program_id(0) == 0) & (num_items == 0):
         wait(PDL)
@@ -80,35 +85,41 @@ def prefill(
         wait(PDL)
         # No sooner, since the decode kernel reads the cache ahead of its own wait.
         release_if(True, PDL)
-        q = heads.rotate(source[:, None], angles, weights, eps, D, QNorm is not None)
+        q = heads.rotate(source[:, None], angles, weights, eps, D, NORM)
 
         state = (
             tl.zeros((BM, padded(D)), tl.float32),
             tl.full((BM,), NOTHING, tl.float32),
             tl.zeros((BM,), tl.float32),
         )
-        # Up to the edge every query sees every key. Beyond it, tiles need masks.
-        if WINDOW is None:
-            edge = tl.maximum(start, (end - count + 1) // BT * BT) if Members is None else end
-            for at in tl.range(start, edge, BT, num_stages=STAGES):
-                row = heads.find_row(table, at, head, KV_HEADS)
-                k = load_whole(Keys, KeyCopier, row, D, BT)
-                v = load_whole(Values, ValueCopier, row, D, BT)
-                state = heads.absorb(state, tl.dot(q, tl.trans(k)), v, scale, False)
-        else:
-            edge = tl.maximum(start, tl.maximum(tl.min(position) + 1 - WINDOW, 0) // BT * BT)
-        if Members is None or WINDOW is not None:
-            for at in tl.range(edge, end, BT, num_stages=1 if WINDOW is None else STAGES):
+        # From `inner` to `edge` every query sees every key. The tiles on either side need masks.
+        edge = tl.maximum(start, (end - count + 1) // BT * BT) if Members is None else end
+        inner = start
+        if BOUNDED:
+            oldest = position // CHUNK * CHUNK if WINDOW is None else position + 1 - WINDOW
+            inner = tl.minimum(tl.cdiv(tl.maximum(tl.max(oldest), start), BT) * BT, edge)
+        for at in tl.range(inner, edge, BT, num_stages=STAGES):
+            row = heads.find_row(table, at, head, KV_HEADS)
+            k = load_whole(Keys, KeyCopier, row, D, BT)
+            v = load_whole(Values, ValueCopier, row, D, BT)
+            scores = heads.capped(tl.dot(q, tl.trans(k)), SLOPE)
+            state = heads.absorb(state, scores, v, scale, False)
+        if Members is None or BOUNDED:
+            for i in tl.range(edge - (inner - start), end, BT, num_stages=STAGES if BOUNDED else 1):
+                at = tl.where(i < edge, i - (edge - inner), i) if BOUNDED else i
                 row = heads.find_row(table, at, head, KV_HEADS)
                 keys = at + tl.arange(0, BT)
                 k = heads.load_tile(Keys, row, keys < end, D)
                 v = heads.load_tile(Values, row, keys < end, D)
                 seen = keys[None, :] <= position[:, None]
-                if WINDOW is not None:
-                    seen &= keys[None, :] > position[:, None] - WINDOW
-                scores = tl.where(seen, tl.dot(q, tl.trans(k)), -float("inf"))
+                if BOUNDED:
+                    seen &= keys[None, :] >= oldest[:, None]
+                scores = tl.where(seen, heads.capped(tl.dot(q, tl.trans(k)), SLOPE), -float("inf"))
                 state = heads.absorb(state, scores, v, scale, False)
 
+        if Sinks is not None:
+            last = (start <= position) & (position < end)
+            state = heads.absorb_sinks(state, tl.load(Sinks + query_head), last)
         part, parts = tl.load(item + 5), tl.load(item + 6)
         if Members is None and parts == 0:
             out = Out + ((token.to(tl.int64) * (KV_HEADS * GROUP) + query_head) * D)[:, None] + d
