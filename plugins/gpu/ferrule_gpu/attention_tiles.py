@@ -47,19 +47,20 @@ class PrefillTile(NamedTuple):
 def decode(target: Target, heads: Heads, shape: Shape) -> DecodeTile:
     pairs, sms = shape.requests * heads.kv_heads, target.processors
     tall, narrow = heads.group <= 8 and target.matrix_side <= 8, heads.size <= 64
+    most = 128 if heads.size <= 128 else 64
     if pairs <= sms // 8:  # so few that most of the cache can be loaded before the wait
-        size = 64 if (shape.decode and shape.context <= 1024) or heads.size > 128 else 128
+        size = 64 if shape.decode and shape.context <= 1024 else most
         tile = DecodeTile(size, size // 16, 1, 2 * sms, early=True, tall=tall)
     elif pairs <= sms // 2:
-        tile = DecodeTile(128, 4, 3, 2 * sms, early=True, tall=tall)
+        tile = DecodeTile(most, 4, 3, 2 * sms, early=True, tall=tall)
     elif shape.shared_prefix and pairs > (4 if narrow else 2) * sms:  # each has little to read
         warps = 1 if heads.size <= 128 and heads.group <= 16 else 2
         tile = DecodeTile(32, warps, 3, 2 * sms, release=AT_START)
     elif shape.shared_prefix:
-        tile = DecodeTile(128, 4, 3, 2 * sms, release=AFTER_LOOP)
+        tile = DecodeTile(most, 4, 3, 2 * sms, release=AFTER_LOOP)
     else:
         programs = (2 if pairs > 3 * sms else 3) * sms
-        tile = DecodeTile(128, 4, 5 if narrow else 3, programs, release=AT_START)
+        tile = DecodeTile(most, 4, 5 if narrow else 3, programs, release=AT_START)
     tokens, stages = _fitted(target, heads, tile.tokens, tile.stages, 16)
     return tile._replace(tokens=tokens, stages=stages)
 
