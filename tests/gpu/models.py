@@ -38,3 +38,23 @@ MODELS = {
     "mistral-7b": Model(4096, 14336, 32, 8, 128, 32000, window=4096),
     "llama-3.1-8b": Model(4096, 14336, 32, 8, 128, 128256),
 }
+
+# Single layers, for what the models above lack.
+ATTENTIONS = {
+    "gemma-2-9b": attention_spec(16, 8, 256, soft_cap=50.0),
+    "gemma-2-9b-window": attention_spec(16, 8, 256, window=4096, soft_cap=50.0),
+    "gemma-3-4b-window": attention_spec(8, 4, 256, qk_norm=True, window=1024),
+    "gemma-3-27b-window": attention_spec(32, 16, 128, qk_norm=True, window=1024),
+    "gpt-oss": attention_spec(64, 8, 64, sinks=True),
+    "gpt-oss-window": attention_spec(64, 8, 64, window=128, sinks=True),
+    "hunyuan-7b": attention_spec(32, 8, 128, qk_norm=True, late_norm=True),
+    "llama-4-chunk": attention_spec(40, 8, 128, qk_norm=True, chunk=8192),
+    "phi-3-mini": attention_spec(32, 32, 96, window=2047),
+    "qwen3-next": attention_spec(16, 2, 256, qk_norm=True),
+}
+LINEARS = {
+    "gemma-3-4b-gate_up": linear_spec(2560, 10240, "norm geglu"),
+    "gemma-3-4b-down": linear_spec(10240, 2560, "post_norm residual"),
+    "granite-3-8b-down": linear_spec(12800, 4096, "scale residual"),
+    "qwen3-next-shared_weight": linear_spec(2048, 1),
+}

@@ -9,6 +9,11 @@ from ferrule import LLM, SamplingParams
 from ferrule.discovery import Plugins
 from tests.gpu import rig
 from tests.support import accuracy, tiny_checkpoint
+from tests.support.families import ROWS
+
+
+def long_row(family, dtype):
+    return pytest.param(family, dtype, ROWS[family], marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(
@@ -17,6 +22,13 @@ from tests.support import accuracy, tiny_checkpoint
         ("qwen3", torch.bfloat16, {"tie_word_embeddings": True}),
         ("qwen2", torch.float16, {}),
         ("mistral", torch.bfloat16, {"sliding_window": 40}),
+        long_row("gemma2", torch.bfloat16),
+        long_row("gemma3_text", torch.bfloat16),
+        long_row("glm4", torch.float16),
+        long_row("granite", torch.bfloat16),
+        long_row("granite", torch.float16),
+        long_row("hunyuan_v1_dense", torch.bfloat16),
+        long_row("phi3", torch.bfloat16),
     ],
 )
 def test_a_mixed_batch_is_as_accurate_as_transformers(
@@ -38,5 +50,6 @@ def test_a_mixed_batch_is_as_accurate_as_transformers(
     assert all(c.kernel.__name__.startswith("Gpu") for c in executor.worker.chooser.choices)
     assert len(executor.runner.graphs) > 2
     assert outputs[1].num_cached_tokens == 128
-    ours, theirs = accuracy.errors(folder, outputs, dtype, rig.DEVICE)
+    attention = "eager" if family == "gemma2" else None  # the default ignores the soft cap
+    ours, theirs = accuracy.errors(folder, outputs, dtype, rig.DEVICE, attention)
     assert ours < 1.5 * theirs

@@ -9,7 +9,7 @@ import triton
 from ferrule import LLM, SamplingParams, StructuredOutputsParams
 from ferrule.worker.shapes import round_up
 from tests.gpu import rig
-from tests.gpu.models import MODELS
+from tests.gpu.models import ATTENTIONS, LINEARS, MODELS
 from tests.support import accuracy, internals, tiny_checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,9 +29,23 @@ def test_every_linear_configuration_is_right(model, target, operation):
     rig.check_linear(spec, [*SIZES, 3, 13, 100, 2048], rig.platform(target))
 
 
+@pytest.mark.parametrize("layer", [name for name in LINEARS if LINEARS[name].out_features > 1])
+def test_linear_layers_with_other_features_are_right(layer):
+    rig.check_linear(LINEARS[layer], [*SIZES, 3, 13, 100, 2048], rig.platform("native"))
+
+
 @every_case
 def test_every_attention_configuration_is_right(model, target):
-    pair = rig.AttentionPair(MODELS[model].attention(), rig.platform(target), 2**17)
+    check_attention(MODELS[model].attention(), target)
+
+
+@pytest.mark.parametrize("layer", ATTENTIONS)
+def test_attention_with_other_features_is_right(layer):
+    check_attention(ATTENTIONS[layer], "native")
+
+
+def check_attention(spec, target):
+    pair = rig.AttentionPair(spec, rig.platform(target), 2**17)
     errors = {
         "short prompt": pair.error({0: 300}),
         "prompt": pair.error({"long": 5000}, context=16384),

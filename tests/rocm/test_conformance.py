@@ -8,11 +8,13 @@ from ferrule import testing
 from ferrule.worker.shapes import Shapes
 from ferrule_gpu import attention_plan, attention_tiles, linear_tiles
 from tests.gpu import rig
-from tests.gpu.models import MODELS
+from tests.gpu.models import ATTENTIONS, MODELS
 from tests.rocm.cards import TARGETS
 
 SHAPES = list(Shapes(2048, 512, 32768).every())
 CASES = list(itertools.product(TARGETS.values(), MODELS.values(), SHAPES))
+PLAIN = rig.attention_spec(3, 1, 32, qk_norm=True)
+FEATURED = rig.attention_spec(3, 1, 32, True, 270, late_norm=True, soft_cap=1.5, sinks=True)
 
 
 def platform(name="gfx942"):
@@ -30,10 +32,9 @@ def picked_for_linear():
 
 
 def picked_for_attention(rule):
-    def heads(model):
-        return attention_tiles.Heads(model.kv_heads, model.heads // model.kv_heads, model.head_size)
-
-    return {rule(target, heads(model), shape) for target, model, shape in CASES}
+    layers = *MODELS.values(), *ATTENTIONS.values()
+    heads = {attention_tiles.Heads(x.kv_heads, x.heads // x.kv_heads, x.head_size) for x in layers}
+    return set(itertools.starmap(rule, itertools.product(TARGETS.values(), heads, SHAPES)))
 
 
 def label(tile):
@@ -42,10 +43,10 @@ def label(tile):
 
 @pytest.fixture
 def pair_with(monkeypatch):
-    def pair_with(rule, tile):
+    def pair_with(rule, tile, spec=PLAIN):
         monkeypatch.setattr(attention_tiles, rule, lambda *_: tile)
         monkeypatch.setattr(attention_plan, "divide", attention_plan.divide.__wrapped__)
-        return rig.AttentionPair(rig.attention_spec(3, 1, 32, qk_norm=True), platform(), 2048)
+        return rig.AttentionPair(spec, platform(), 2048)
 
     return pair_with
 
@@ -85,6 +86,15 @@ def test_each_prefill_tile_matches_the_reference(pair_with, tile):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("tile", sorted(picked_for_attention(attention_tiles.prefill)), ids=label)
+def test_each_prefill_tile_takes_every_feature(pair_with, tile):
+    pair = pair_with("prefill", tile, FEATURED)
+    check(pair, {"a": 520})
+    pair.share("b", "a", 4)
+    check(pair, {"a": 1, "b": 1}, decode=True, shared_prefix=True)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "part"),
     [
@@ -96,3 +106,5 @@ def test_the_platform_passes_the_conformance_suite(name, part):
     report = testing.check(platform(name), only=[part], timed=False)
     assert report.failure is None
     assert any(r.status == "passed" and "Gpu" in r.kernel + r.note for r in report.results)
+    if part in ("embedding", "norm", "linear", "attention"):  # no case is left to the reference
+        assert all("Gpu" in result.kernel for result in report.results)

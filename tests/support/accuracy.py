@@ -5,10 +5,12 @@ from transformers import AutoModelForCausalLM
 
 
 @torch.inference_mode()
-def errors(checkpoint, outputs, dtype, device="cpu"):
+def errors(checkpoint, outputs, dtype, device="cpu", attention=None):
     """Root mean square over every reported log-probability: ferrule's, and transformers' own."""
     models = [
-        AutoModelForCausalLM.from_pretrained(checkpoint, dtype=each).to(device)
+        AutoModelForCausalLM.from_pretrained(
+            checkpoint, dtype=each, attn_implementation=attention
+        ).to(device)
         for each in (torch.float32, dtype)
     ]
     ours, theirs = [], []
