@@ -1,4 +1,8 @@
-"""How attention is cut into programs, by rules over the step's shape and the device."""
+"""How attention is cut into programs, by rules over the step's shape and the device.
+
+The context is at most the layer's reach. The rules for heads wider than 128 keep spills out of the
+loops, and are not yet measured.
+"""
 
 from typing import NamedTuple
 
@@ -43,19 +47,20 @@ class PrefillTile(NamedTuple):
 def decode(target: Target, heads: Heads, shape: Shape) -> DecodeTile:
     pairs, sms = shape.requests * heads.kv_heads, target.processors
     tall, narrow = heads.group <= 8 and target.matrix_side <= 8, heads.size <= 64
+    most = 128 if heads.size <= 128 else 64
     if pairs <= sms // 8:  # so few that most of the cache can be loaded before the wait
-        size = 64 if shape.decode and shape.context <= 1024 else 128
+        size = 64 if shape.decode and shape.context <= 1024 else most
         tile = DecodeTile(size, size // 16, 1, 2 * sms, early=True, tall=tall)
     elif pairs <= sms // 2:
-        tile = DecodeTile(128, 4, 3, 2 * sms, early=True, tall=tall)
+        tile = DecodeTile(most, 4, 3, 2 * sms, early=True, tall=tall)
     elif shape.shared_prefix and pairs > (4 if narrow else 2) * sms:  # each has little to read
         warps = 1 if heads.size <= 128 and heads.group <= 16 else 2
         tile = DecodeTile(32, warps, 3, 2 * sms, release=AT_START)
     elif shape.shared_prefix:
-        tile = DecodeTile(128, 4, 3, 2 * sms, release=AFTER_LOOP)
+        tile = DecodeTile(most, 4, 3, 2 * sms, release=AFTER_LOOP)
     else:
         programs = (2 if pairs > 3 * sms else 3) * sms
-        tile = DecodeTile(128, 4, 5 if narrow else 3, programs, release=AT_START)
+        tile = DecodeTile(most, 4, 5 if narrow else 3, programs, release=AT_START)
     tokens, stages = _fitted(target, heads, tile.tokens, tile.stages, 16)
     return tile._replace(tokens=tokens, stages=stages)
 
@@ -65,12 +70,13 @@ def prefill(target: Target, heads: Heads, shape: Shape, large_rows: int = 128) -
     queries = shape.tokens * heads.kv_heads * heads.group
     plenty = shape.shared_prefix or queries >= 96 * target.processors
     few = not plenty and queries <= 32 * target.processors and shape.context <= LONG_CONTEXT
-    if plenty and heads.size <= 128 and target.shared_bytes > 160 * 2**10:
+    wide = heads.size > 128
+    if plenty and target.shared_bytes > (200 if wide else 160) * 2**10:
         tile = PrefillTile(large_rows, 128, 8, 5)
     elif few and heads.group <= 8:
-        tile = PrefillTile(16, 128, 4, 3)
-    else:
-        tile = PrefillTile(64, 64, 4, 3)
+        tile = PrefillTile(16, 64 if wide else 128, 4, 3)
+    else:  # before Hopper, the queries stay in registers too
+        tile = PrefillTile(64, 32 if wide and not target.tensor_copies else 64, 4, 3)
     tokens, stages = _fitted(target, heads, tile.tokens, tile.stages, tile.rows)
     return tile._replace(tokens=tokens, stages=stages)
 
