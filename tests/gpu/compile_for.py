@@ -7,7 +7,9 @@ It is a program of its own because Triton cannot both interpret and compile in o
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 import types
 
 import torch
@@ -74,9 +76,18 @@ def meta(*shape, dtype=torch.int32):
 
 
 def loaded(kernel, spec, platform):
-    built = kernel(spec, platform)
-    built.load({name: meta(*shape, dtype=spec.dtype) for name, shape in spec.weight_shapes.items()})
+    built, shapes = kernel(spec, platform), spec.weight_shapes
+    built.load({name: meta(*shapes[name], dtype=spec.weight_dtype(name)) for name in shapes})
     return built
+
+
+def step_for(kernel, shape, columns=8):
+    ints, table, plan = (
+        meta(shape.tokens),
+        meta(shape.requests, columns),
+        meta(kernel.plan_size(shape)),
+    )
+    return Step(ints, ints, ints, ints, table, shape, None, plan, None, meta(1))
 
 
 def run_linear(spec, rows, platform):
@@ -90,9 +101,7 @@ def run_attention(spec, shape, platform):
     attention.cache = attention.allocate(
         2**14
     )  # over 2 GiB, which some compilers address differently
-    ints = meta(shape.tokens)
-    plan = meta(attention.plan_size(shape))
-    step = Step(ints, ints, ints, ints, meta(shape.requests, 8), shape, None, plan, None, meta(1))
+    step = step_for(attention, shape)
     width = (spec.heads + 2 * spec.kv_heads) * spec.head_size
     attention(meta(shape.tokens, width, dtype=BF16), step)
 
@@ -111,6 +120,16 @@ def run_the_rest(model, platform):
     GpuSampler(spec, platform)(meta(2, vocab_size, dtype=BF16), sampling)
 
 
+def stack_bytes(kernel):
+    """NVIDIA's spills, which its assembler alone knows."""
+    if "cubin" not in kernel.asm:
+        return 0
+    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
+        file.write(kernel.asm["cubin"])
+        command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
 def describe(kernel, constants):
     assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
     # A product that no matrix instruction fits stays in the plain layout, without a warning.
@@ -123,7 +142,15 @@ def describe(kernel, constants):
         "matrix_instructions": bool(re.search(r"mma[._]|v_mfma", assembly)) and not by_element,
         "spills": sum(map(int, re.findall(r"\.vgpr_spill_count: +(\d+)", assembly))),
         "waits": "griddepcontrol.wait" in assembly,
+        "stack_bytes": stack_bytes(kernel),
+        "wide_loads": bool(re.search(r"ld\.global\S*\.v4|cp\.async\.cg.*0x10|dwordx4", assembly)),
+        "wide_stores": bool(re.search(r"st\.global\.v4|_store_dwordx4", assembly)),
     }
+
+
+def described(platform):
+    launcher = platform.launcher
+    return list(map(describe, launcher.compiled, launcher.configurations.values()))
 
 
 def main(target, name=None, *only):
@@ -136,8 +163,7 @@ def main(target, name=None, *only):
             for spec in model.linears().values():
                 run_linear(spec, rows, platform)
         run_the_rest(model, platform)
-    launcher = platform.launcher
-    print(json.dumps(list(map(describe, launcher.compiled, launcher.configurations.values()))))
+    print(json.dumps(described(platform)))
 
 
 if __name__ == "__main__":

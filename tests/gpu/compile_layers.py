@@ -4,12 +4,7 @@ python -m tests.gpu.compile_layers TARGET [LAYER [ROWS ...]]
 """
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
-
-import triton
 
 from ferrule.backend import EmbeddingSpec, NormSpec
 from ferrule.worker.shapes import Shapes
@@ -17,16 +12,6 @@ from ferrule_gpu.rowwise import GpuEmbedding, GpuNorm
 from tests.gpu import compile_for
 from tests.gpu.compile_for import BF16, loaded, meta
 from tests.gpu.models import ATTENTIONS, LINEARS
-
-
-def stack_bytes(kernel):
-    """For each thread. NVIDIA's assembler spills to the stack, and PTX does not show it."""
-    if "cubin" not in kernel.asm:
-        return 0
-    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
-        file.write(kernel.asm["cubin"])
-        command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name
-        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
 def run_rowwise(platform):
@@ -46,9 +31,7 @@ def main(target, name=None, *only):
             else:
                 compile_for.run_linear(LINEARS[layer], shape.tokens, platform)
     run_rowwise(platform)
-    pairs = zip(platform.launcher.compiled, platform.launcher.configurations.values(), strict=True)
-    report = [compile_for.describe(*pair) | {"stack_bytes": stack_bytes(pair[0])} for pair in pairs]
-    print(json.dumps(report))
+    print(json.dumps(compile_for.described(platform)))
 
 
 if __name__ == "__main__":

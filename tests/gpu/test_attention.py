@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from ferrule.backend import Layout, Shape
+from ferrule.backend import Layout, Reach, Shape
 from ferrule_gpu import attention_plan, attention_tiles
-from ferrule_gpu.attention_plan import Reach
 from ferrule_gpu.attention_tiles import Heads
 from tests.gpu import rig
 

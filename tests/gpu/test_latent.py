@@ -1,8 +1,4 @@
-import json
-import os
 import random
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -211,30 +207,3 @@ def test_no_plan_is_larger_than_the_worker_makes_room_for(model):
         for shape in (largest, *eager, *shapes.every())
     ]
     assert max(sizes) == sizes[0]
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [("sm_90", "deepseek-v2-lite"), *(pytest.param((target,), marks=long) for target in TARGETS)],
-    ids=" ".join,
-)
-def test_what_the_rules_pick_compiles_within_the_limits_of_the_target(arguments, pytestconfig):
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.compile_latent", *arguments],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        cwd=pytestconfig.rootpath,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    report, limits = json.loads(done.stdout), TARGETS[arguments[0]]
-    assert {kernel["kernel"] for kernel in report} == ABSORBED | EXPANDED
-    for kernel in report:
-        assert kernel["shared_bytes"] <= limits.shared_bytes, kernel
-        assert kernel["threads"] <= 1024, kernel
-        assert kernel["matrix_instructions"] != (kernel["kernel"] in {"write_latents", "merge"})
-        assert kernel["waits"] == limits.dependent_launch, kernel
-        assert not kernel["spills"], kernel
-        # The wide absorbed tile spills a little on NVIDIA's cards, between one item and the next.
-        wide = kernel["kernel"] == "attend_latents" and kernel["constants"]["BM"] == 64
-        assert kernel["stack_bytes"] <= (512 if wide else 0), kernel

@@ -1,7 +1,3 @@
-import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,7 +10,6 @@ from ferrule_gpu import recurrent_tiles
 from ferrule_gpu.launcher import Launcher
 from ferrule_gpu.recurrent import GpuRecurrent
 from tests.gpu import rig
-from tests.gpu.compile_for import TARGETS
 from tests.gpu.recurrent_rig import MODELS, Model, RecurrentPair, recurrent_spec
 from tests.support import accuracy, tiny_checkpoint
 from tests.support.families import NATIVE
@@ -161,31 +156,3 @@ def test_a_hybrid_model_is_as_accurate_as_transformers(tmp_path, monkeypatch, fa
     assert set(launched) >= {*CHUNKED, "advance"}
     ours, theirs = accuracy.errors(folder, outputs, torch.bfloat16, rig.DEVICE)
     assert ours < 1.5 * theirs
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [("sm_90", "qwen3-next"), *(pytest.param((name,), marks=pytest.mark.long) for name in TARGETS)],
-    ids=" ".join,
-)
-def test_the_kernels_compile_within_the_limits_of_the_target(arguments, pytestconfig):
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.compile_recurrent", *arguments],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        cwd=pytestconfig.rootpath,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    report, target = json.loads(done.stdout), TARGETS[arguments[0]]
-    assert {kernel["kernel"] for kernel in report} == {*CHUNKED, "advance", "finish_heads"}
-    for kernel in report:
-        is_scan = kernel["kernel"] == "scan"
-        assert kernel["shared_bytes"] <= target.shared_bytes, kernel
-        assert kernel["threads"] <= 1024, kernel
-        assert kernel["matrix_instructions"] or not is_scan, kernel
-        assert kernel["waits"] == target.dependent_launch, kernel
-        assert kernel["wide_stores"], kernel
-        assert not kernel["spills"], kernel
-        # The scan has every register that a thread can, and keeps some addresses on the stack.
-        assert kernel["stack_bytes"] <= (512 if is_scan else 16), kernel

@@ -5,8 +5,11 @@ from transformers import AutoModelForCausalLM
 
 
 @torch.inference_mode()
-def errors(checkpoint, outputs, dtype, device="cpu", attention=None):
-    """Root mean square over every reported log-probability: ferrule's, and transformers' own."""
+def errors(checkpoint, outputs, dtype, device="cpu", attention=None, trim=0.0):
+    """Root mean square over every reported log-probability: ferrule's, and transformers' own.
+
+    Each leaves out this share of its largest errors.
+    """
     models = [
         AutoModelForCausalLM.from_pretrained(
             checkpoint, dtype=each, attn_implementation=attention
@@ -23,4 +26,6 @@ def errors(checkpoint, outputs, dtype, device="cpu", attention=None):
             for token_id, found in (entry or {}).items():
                 ours.append(found.logprob - exact[position, token_id])
                 theirs.append(narrow[position, token_id] - exact[position, token_id])
-    return [torch.stack(each).square().mean().sqrt().item() for each in (ours, theirs)]
+    kept = len(ours) - int(trim * len(ours))
+    squares = (torch.stack(each).square().sort().values[:kept] for each in (ours, theirs))
+    return [each.mean().sqrt().item() for each in squares]

@@ -17,6 +17,7 @@ from ferrule.backend.platform import Platform
 from ferrule.backend.recurrent import Recurrent, RecurrentSpec
 from ferrule.backend.sampler import Sampled, Sampler, SamplerSpec, TopLogprobs
 from ferrule.backend.step import Adjustments, Filters, Ints, Layout, Sampling, Shape, Step
+from ferrule.protocol import Reach
 
 __all__ = [
     "Adjustments",
@@ -44,6 +45,7 @@ __all__ = [
     "NormSpec",
     "Paged",
     "Platform",
+    "Reach",
     "Recurrent",
     "RecurrentSpec",
     "Router",

@@ -33,6 +33,10 @@ class AttentionSpec(Spec):
     """Each head's softmax has one more score, a weight, which stands for no value."""
 
     @property
+    def reach(self) -> Reach:
+        return Reach(self.window, self.chunk)
+
+    @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         norms = dict.fromkeys(("q_norm", "k_norm") if self.qk_norm else (), (self.head_size,))
         return {**norms, "sinks": (self.heads,)} if self.sinks else {**norms}
@@ -81,7 +85,7 @@ class AttentionBackend(Paged[AttentionSpec]):
     def attend(self, q: Tensor, step: Step) -> Tensor:
         """Each request's queries against its cached tokens, which include the new ones."""
         out = torch.empty_like(q)
-        for tokens, slots, visible in self._batches(step, Reach(self.spec.window, self.spec.chunk)):
+        for tokens, slots, visible in self._batches(step, self.spec.reach):
             k, v = (self._gather(cache.flatten(0, 1), slots) for cache in self.cache)
             out[tokens] = self._mix(self._gather(q, tokens), k, v, visible).transpose(1, 2)
         return out

@@ -125,10 +125,8 @@ def _by_reach(
     alike = len({tuple(part.shape for part in block) for block in blocks.values()}) == 1
     members = defaultdict(list)
     for each in (each for each in paged if each.shares is None):
-        if alike and isinstance(each.spec, AttentionSpec):
-            members[Reach(each.spec.window, each.spec.chunk)].append(each)
-        else:
-            members[Reach()].append(each)
+        reach = each.spec.reach if alike and isinstance(each.spec, AttentionSpec) else Reach()
+        members[reach].append(each)
     return dict(sorted(members.items(), key=lambda item: item[0].oldest(2**31 - 2)))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ferrule.backend import AttentionSpec, Ints, Layout, Platform, Shape, Step
 from ferrule_gpu import Target
 from ferrule_gpu.attention import GpuAttention
-from ferrule_gpu.attention_plan import Division, divide
+from ferrule_gpu.attention_plan import Division, divide, narrowed
 from ferrule_gpu.attention_tiles import Heads
 from ferrule_gpu.linear_tiles import AFTER_WAIT, AT_START
 from ferrule_gpu.native import MAX_ROWS
@@ -62,7 +62,7 @@ class ClusterAttention(GpuAttention):
     def _tile(self, shape: Shape) -> ClusterTile | None:
         if not self._decodes_natively:
             return None
-        return choose(self._launch.target, self._heads, self._reach.narrow(shape))
+        return choose(self._launch.target, self._heads, narrowed(shape, self._reach))
 
 
 class HopperAttention(ClusterAttention):

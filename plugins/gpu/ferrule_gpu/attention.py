@@ -10,10 +10,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ferrule.backend import AttentionBackend, AttentionSpec, Ints, Layout, Platform, Shape, Step
 from ferrule_gpu import attention_plan
-from ferrule_gpu.attention_plan import BLOCK_SIZE, Division, Reach
+from ferrule_gpu.attention_plan import BLOCK_SIZE, Division
 from ferrule_gpu.attention_tiles import Heads
 from ferrule_gpu.kernels import decode, heads, prefill
-from ferrule_gpu.launcher import launcher_of, refuse_wide_dtype
+from ferrule_gpu.launcher import Launcher, launcher_of, refuse_wide_dtype
 
 _WRITE_TOKENS = 16
 
@@ -28,7 +28,7 @@ class GpuAttention(AttentionBackend):
         super().__init__(spec, platform)
         self._launch = launcher_of(platform)
         self._heads = Heads(spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size)
-        self._reach = Reach(spec.window, spec.chunk)
+        self._reach = spec.reach
         self._constants = {
             **dict(zip(("KV_HEADS", "GROUP", "D"), self._heads, strict=True)),
             "NORM": spec.qk_norm and ("after" if spec.late_norm else "before"),
@@ -70,7 +70,8 @@ class GpuAttention(AttentionBackend):
         if division.num_decodes:
             self._decode(qkv, step, division, out, parts)
         if division.num_merges:
-            self._merge(step, division, out, parts)
+            tile = (4, 8) if step.shape.tokens > 8 else (1, 16)
+            merge(self._launch, parts, step.plan[division.merges], out, *tile)
         return out
 
     def _divide(self, shape: Shape) -> Division:
@@ -138,15 +139,19 @@ class GpuAttention(AttentionBackend):
             **self._constants,
         )
 
-    def _merge(self, step: Step, division: Division, out: Tensor, parts: Tensor) -> None:
-        run, at_once = (4, 8) if step.shape.tokens > 8 else (1, 16)
-        self._launch(
-            decode.merge,
-            (division.num_merges, -(-out.shape[1] // (128 * run))),
-            *(parts, step.plan[division.merges], out),
-            HEADS=self.spec.heads,
-            D=self.spec.head_size,
-            RUNS=128,
-            RUN=run,
-            AT_ONCE=at_once,
-        )
+
+def merge(
+    launch: Launcher, parts: Tensor, items: Tensor, out: Tensor, run: int, at_once: int
+) -> None:
+    """Joins the parts that the items list. kernels/decode.py says what the last two mean."""
+    count, size = parts.shape[1], parts.shape[2] - 16
+    launch(
+        decode.merge,
+        (len(items) // decode.MERGE.value, -(-count * size // (128 * run))),
+        *(parts, items, out),
+        HEADS=count,
+        D=size,
+        RUNS=128,
+        RUN=run,
+        AT_ONCE=at_once,
+    )

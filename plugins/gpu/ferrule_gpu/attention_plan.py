@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ferrule.backend import Ints, Layout, Shape
+from ferrule.backend import Ints, Layout, Reach, Shape
 from ferrule_gpu import attention_tiles
 from ferrule_gpu.attention_tiles import LONG_CONTEXT, DecodeTile, Heads, PrefillTile
 from ferrule_gpu.kernels import decode, prefill
@@ -16,28 +16,15 @@ BLOCK_SIZE: int = PAGE.value
 MAX_PREFIX_PARTS = 8
 _MAX_SPLITS = 64
 _MIN_PROMPT_BLOCKS = 4
-
-
-class Reach(NamedTuple):
-    """How far back a token sees. The blocks wholly before that may be another request's by now."""
-
-    window: int | None = None
-    chunk: int | None = None
-
-    def oldest(self, positions: Ints) -> Ints:
-        if self.window:
-            return np.maximum(positions - (self.window - 1), 0)
-        return positions // self.chunk * self.chunk if self.chunk else positions * 0
-
-    def narrow(self, shape: Shape) -> Shape:
-        """The step as the tile rules should see it. A reach of a block or two is not shared."""
-        if (tokens := self.window or self.chunk) is None:
-            return shape
-        shared = shape.shared_prefix and tokens > 2 * BLOCK_SIZE
-        return shape._replace(context=min(shape.context, tokens), shared_prefix=shared)
-
-
 _UNBOUNDED = Reach()
+
+
+def narrowed(shape: Shape, reach: Reach) -> Shape:
+    """The step as the tile rules should see it. A reach of a block or two is not shared."""
+    if (tokens := reach.window or reach.chunk) is None:
+        return shape
+    shared = shape.shared_prefix and tokens > 2 * BLOCK_SIZE
+    return shape._replace(context=min(shape.context, tokens), shared_prefix=shared)
 
 
 class Division(NamedTuple):
@@ -67,7 +54,7 @@ class Division(NamedTuple):
 def divide(
     target: Target, heads: Heads, shape: Shape, large_rows: int = 128, reach: Reach = _UNBOUNDED
 ) -> Division:
-    shape = reach.narrow(shape)
+    shape = narrowed(shape, reach)
     single = attention_tiles.decode(target, heads, shape)
     many = attention_tiles.prefill(target, heads, shape, large_rows)
     piece, requests = many.rows // heads.group, shape.requests
@@ -126,17 +113,22 @@ def plan(division: Division, heads: Heads, shape: Shape, host: Layout[Ints], out
     listed[1 : 1 + items.size] = items.ravel()
 
 
-def _spread(counts: Ints) -> tuple[Ints, Ints]:
+def spread_out(counts: Ints) -> tuple[Ints, Ints]:
     """For `counts[i]` items of each owner i: every item's owner, and its index within it."""
     owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
     return owners, np.arange(len(owners), dtype=np.int32) - (counts.cumsum() - counts)[owners]
 
 
+def pieces_of(host: Layout[Ints], counts: Ints, size: int) -> tuple[Ints, Ints, Ints, Ints]:
+    """Each piece's request, first token, number of tokens and first position."""
+    requests, index = spread_out(-(-counts // size))
+    first = host.query_starts[requests] + index * size
+    return requests, first, np.minimum(size, counts[requests] - index * size), host.positions[first]
+
+
 def _plan_prompts(division: Division, host: Layout[Ints], counts: Ints) -> Ints:
-    requests, index = _spread(-(-counts // division.piece))
-    first = host.query_starts[requests] + index * division.piece
-    count = np.minimum(division.piece, host.query_starts[requests + 1] - first)
-    size, position = division.prefill.tokens, host.positions[first]
+    requests, first, count, position = pieces_of(host, counts, division.piece)
+    size = division.prefill.tokens
     start, end = division.reach.oldest(position) // size * size, position + count
     zero = np.zeros(len(first), np.int32)
     longest_first = (start - end).argsort(kind="stable")
@@ -152,11 +144,11 @@ def _split_prompts(division: Division, items: Ints, merges: Ints) -> Ints:
     parts = np.where(splits > 1, splits, 0)
     first_parts = division.num_parts - (parts * count).cumsum()
 
-    owner, index = _spread(count * (parts > 0))
+    owner, index = spread_out(count * (parts > 0))
     merged = first[owner] + index, first_parts[owner] + index * parts[owner], parts[owner]
     merges[len(merges) - len(owner) :] = np.array(merged).T
 
-    owner, index = _spread(splits)
+    owner, index = spread_out(splits)
     span = spans[owner] * BLOCK_SIZE
     starts = start[owner] + index * span
     ends = np.minimum(starts + span, end[owner])
@@ -192,7 +184,7 @@ def _plan_singles(
     parts[parts == 1] = 0
     first_parts, parted = parts.cumsum() - parts, parts > 0
 
-    owner, index = _spread(splits)
+    owner, index = spread_out(splits)
     span, position = spans[owner] * size, positions[owner]
     starts = origins[owner] + index * span
     ends = np.minimum(starts + span, position)

@@ -9,8 +9,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ferrule.backend import Ints, LatentAttention, LatentSpec, Layout, Platform, Shape, Step
 from ferrule_gpu import latent_plan, latent_tiles
+from ferrule_gpu.attention import merge
 from ferrule_gpu.attention_plan import BLOCK_SIZE
-from ferrule_gpu.kernels import decode, expanded, latent
+from ferrule_gpu.kernels import expanded, latent
 from ferrule_gpu.latent_plan import Division
 from ferrule_gpu.launcher import launcher_of, refuse_wide_dtype
 
@@ -115,16 +116,7 @@ class GpuLatent(LatentAttention):
             num_warps=tile.warps,
         )
         run, at_once = (4, 8) if len(q) > 4 else (1, 32)
-        self._launch(
-            decode.merge,
-            (absorption.num_merges, cdiv(spec.heads * spec.latent_size, 128 * run)),
-            *(parts, step.plan[lists.merges], out),
-            HEADS=spec.heads,
-            D=spec.latent_size,
-            RUNS=128,
-            RUN=run,
-            AT_ONCE=at_once,
-        )
+        merge(self._launch, parts, step.plan[lists.merges], out, run, at_once)
         return out
 
     def _expanded(self, q: Tensor, step: Step, division: Division, out: Tensor) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ferrule.backend import Ints, LatentSpec, Layout, Shape
 from ferrule_gpu import latent_tiles
-from ferrule_gpu.attention_plan import BLOCK_SIZE, _spread
+from ferrule_gpu.attention_plan import BLOCK_SIZE, pieces_of, spread_out
 from ferrule_gpu.kernels import decode, expanded, latent
 from ferrule_gpu.latent_tiles import Tile
 from ferrule_gpu.launcher import Target
@@ -118,13 +118,6 @@ def _write_counted(place: Ints, *columns: Ints) -> None:
     _write(place[1:], *columns)
 
 
-def _pieces(host: Layout[Ints], counts: Ints, size: int) -> tuple[Ints, Ints, Ints, Ints]:
-    """Each piece's request, first token, number of tokens and first position."""
-    requests, index = _spread(-(-counts // size))
-    first = host.query_starts[requests] + index * size
-    return requests, first, np.minimum(size, counts[requests] - index * size), host.positions[first]
-
-
 def _plan_expanded(division: Division, host: Layout[Ints], counts: Ints, out: Ints) -> Ints:
     """Returns the counts that it takes: first the largest, since those requests gain the most."""
     expansion, lists = division.expansion, division.lists
@@ -133,10 +126,10 @@ def _plan_expanded(division: Division, host: Layout[Ints], counts: Ints, out: In
     order = order[(counts[order] >= MIN_EXPANDED) & (blocks[order] <= room)]
     taken = np.isin(np.arange(len(counts)), order[blocks[order].cumsum() <= room])
     blocks, counts = blocks * taken, counts * taken
-    owner, index = _spread(blocks)
+    owner, index = spread_out(blocks)
     _write_counted(out[lists.blocks], owner, index, host.lengths[owner] - index * BLOCK_SIZE)
 
-    requests, first, count, position = _pieces(host, counts, expansion.tile.rows)
+    requests, first, count, position = pieces_of(host, counts, expansion.tile.rows)
     items = np.array([(blocks.cumsum() - blocks)[requests] * BLOCK_SIZE, first, count, position])
     _write(out[lists.expanded], *items[:, np.argsort(-position, kind="stable")])  # longest first
     return counts
@@ -148,7 +141,7 @@ def _plan_absorbed(division: Division, host: Layout[Ints], counts: Ints, out: In
     A processor holds only one program, so whole items would leave it idle in the last wave.
     """
     absorption, lists = division.absorption, division.lists
-    requests, first, count, position = _pieces(host, counts, absorption.piece)
+    requests, first, count, position = pieces_of(host, counts, absorption.piece)
     size, tiles = absorption.tile.tokens, -(-(position + count) // absorption.tile.tokens)
     overhead = -(-2 * absorption.tile.rows // size)  # for a piece's queries and results
     ends = (tiles + overhead).cumsum()
@@ -158,7 +151,7 @@ def _plan_absorbed(division: Division, host: Layout[Ints], counts: Ints, out: In
     parts = np.where(splits > 1, splits, 0)
     first_parts = (parts * count).cumsum() - parts * count
 
-    owner, index = _spread(splits)
+    owner, index = spread_out(splits)
     shares = begins[owner] // span + index
     offset = (shares * span - begins[owner]) * size
     pieces = np.array([requests, first, count, position])[:, owner]
@@ -166,6 +159,6 @@ def _plan_absorbed(division: Division, host: Layout[Ints], counts: Ints, out: In
     _write(out[lists.absorbed], *pieces, *stretches, first_parts[owner] + index, parts[owner])
     out[lists.shares] = shares.searchsorted(np.arange(absorption.num_shares + 1))
 
-    owner, index = _spread(count * (parts > 0))
+    owner, index = spread_out(count * (parts > 0))
     merged = first[owner] + index, first_parts[owner] + index * parts[owner], parts[owner]
     _write(out[lists.merges], *merged)

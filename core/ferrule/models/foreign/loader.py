@@ -1,7 +1,6 @@
 """Has transformers build a checkpoint's model: first in outline, and then with its weights."""
 
 import copy
-import textwrap
 import threading
 from typing import Any
 
@@ -92,7 +91,8 @@ def _auto_class(config: Any) -> Any:
 
 
 def _briefly(error: Exception) -> str:
-    return textwrap.shorten(describe(error), 400, placeholder=" ...")
+    """It would list every class that it has."""
+    return describe(error).partition("Model type should be one of")[0].strip()
 
 
 def _sizes(outline: Any, dtype: torch.dtype) -> Sizes:
