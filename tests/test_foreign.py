@@ -1,5 +1,6 @@
 """Models that run through transformers' modules. test_models.py holds their outputs to its own."""
 
+import contextlib
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from tests.support import Oracle, editing, greedy, internals, random_prompts, st
 from tests.support.checkpoints import SIZES
 from tests.support.families import YARN, row_checkpoint
 from tests.support.graphs import GraphPlatform
+from tests.support.static import StaticAttention, StaticExperts
 
 
 def operations(llm, name):
@@ -34,6 +36,29 @@ def test_layers_that_share_keys_and_values_take_no_memory_of_their_own(tmp_path)
     assert (third.shares, fourth.shares) == (first, second)
     assert [group.width for group in internals.limits(llm).groups] == [1, 1]
     assert internals.limits(llm).num_blocks == 2**20 // (16 * 2 * 2 * 16 * 4)
+
+
+def test_compiling_meets_each_kind_of_kernel_and_runs_none_of_the_modules(tmp_path, site):
+    met = set()
+
+    @contextlib.contextmanager
+    def compiling():
+        def note(kernel, *arguments):
+            met.add(type(kernel))
+            return arguments[0]
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.nn.Linear, "forward", None)
+            for kernel in StaticAttention, StaticExperts:
+                patch.setattr(kernel, "__call__", note)
+            yield
+
+    name = site.add_platform(GraphPlatform(compiling=compiling))
+    llm = start(
+        row_checkpoint(tmp_path, "phimoe"), platform=name, max_num_batched_tokens=8, max_num_seqs=2
+    )
+    assert met == {StaticAttention, StaticExperts}
+    Oracle(tmp_path).check(llm.generate(random_prompts(9), greedy(3)), greedy(3))
 
 
 def test_experts_that_gate_in_another_way_stay_transformers_own(tmp_path, site):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ class Model(ABC):
     """Whether a graph can replay what the model does between its operations."""
     notes: Sequence[str] = ()
     """What `ferrule doctor` should say of it."""
-    sample: "Sample | None" = None
+    sample: Sample | None = None
     """If there is one, the model is not trusted until its kernels have reproduced it."""
 
     @property
@@ -57,6 +57,6 @@ class Model(ABC):
     @abstractmethod
     def operations(self) -> Iterator[Operation]: ...
 
-    def abridged(self) -> Self:
-        """With one layer of each kind, if it can: that is enough to meet every kernel."""
-        return self
+    @abstractmethod
+    def abridged(self) -> "Model":
+        """Just enough of it to call every kind of kernel."""

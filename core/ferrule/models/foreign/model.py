@@ -98,6 +98,9 @@ class Foreign(Model):
         yield from self._attentions
         yield from self._mixtures.values()
 
+    def abridged(self) -> Model:
+        return _Rehearsal(self)
+
     def _own_answer(self, token_ids: Tensor) -> Sample:
         positions = torch.arange(len(token_ids), device=token_ids.device)[None]
         plain, placed = (
@@ -144,3 +147,27 @@ class Foreign(Model):
             return type(module).forward.__wrapped__(module, x, ids, weights)
         routing = ids.int().contiguous(), weights.float().contiguous()
         return operation(x.contiguous(), *routing, x.new_zeros(x.shape))
+
+
+class _Rehearsal(Foreign):
+    """Calls one kernel of each kind on zeros, and none of transformers' modules."""
+
+    def __init__(self, model: Foreign) -> None:
+        self.sizes = model.sizes
+        self._attentions = list({each.spec: each for each in model._attentions}.values())
+        self._mixtures = {each.spec: each for each in model._mixtures.values()}
+
+    def __call__(self, token_ids: Tensor, steps: Sequence[Step]) -> Tensor:
+        def zeros(width: int, dtype: torch.dtype = self.sizes.dtype) -> Tensor:
+            return token_ids.new_zeros(len(token_ids), width, dtype=dtype)
+
+        for each in self._attentions:
+            spec = each.kernel.spec
+            each(zeros((spec.heads + 2 * spec.kv_heads) * spec.head_size), steps[each.view])
+        for spec in self._mixtures:
+            ids = zeros(spec.top_k, torch.int32) + torch.arange(spec.top_k, device=token_ids.device)
+            self._experts(spec, zeros(spec.width), ids, zeros(spec.top_k))
+        return zeros(self.sizes.width)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return hidden.new_zeros(len(hidden), self.sizes.vocab_size)
