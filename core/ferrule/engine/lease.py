@@ -32,11 +32,11 @@ class Lease:
         hit = _longest_hit(self._holdings, length)
         if sum(holding.cost(hit, end) for holding in self._holdings) > room:
             return None
-        # Where attention alone hits further, requests part. And this prompt may come again.
-        if self._state and not self._state.promise(
-            hit, [_longest_hit(self._tokens, length), length]
-        ):
-            return None
+        if self._state:
+            # Where attention alone hits further, requests part. And this prompt may come again.
+            wishes = [_longest_hit(self._tokens, length), length]
+            if not self._state.promise(hit, wishes):
+                return None
         return hit * self._size, [g for holding in self._holdings for g in holding.resume(row, hit)]
 
     def stop(self, start: int, end: int, last: int) -> int:

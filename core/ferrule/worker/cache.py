@@ -90,18 +90,14 @@ class Cache:
         """`planes` are the bytes of a block in each tensor of the lenders' caches."""
         count, words = len(self._recurrent), max(op.kernel.state_size for op in self._recurrent)
         if planes and _is_plain(self._lenders[0].kernel):
-            lanes, depth = (
-                self._seat(self._recurrent, index, len(planes)),
-                -(-4 * words // min(planes)),
-            )
-            return CacheGroup(recurrent=True, lanes=lanes, depth=depth)
+            lanes = self._seat(self._recurrent, index, len(planes))
+            return CacheGroup(recurrent=True, lanes=lanes, depth=-(-4 * words // min(planes)))
         # With nothing to borrow, each block gets as much room again for state, or a whole one.
         depth = -(-4 * words * count // self.block_bytes) if planes else 1
         self._own_words = -(-words // depth)
         self.block_bytes += 4 * self._own_words * count
-        return CacheGroup(
-            recurrent=True, lanes=self._seat(self._recurrent, index, count), depth=depth
-        )
+        lanes = self._seat(self._recurrent, index, count)
+        return CacheGroup(recurrent=True, lanes=lanes, depth=depth)
 
     def _seat(self, members: list[Operation], group: int, per_lane: int) -> int:
         """Returns the number of lanes that they fill."""

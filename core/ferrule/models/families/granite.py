@@ -16,6 +16,10 @@ from ferrule.models.operation import Operation, Source
 from ferrule.models.rope import Rope
 
 _MIXTURE = MixtureNames(router=("block_sparse_moe.router.layer", "block_sparse_moe.router"))
+_EXPERTS = {
+    "gate_up": ("block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"),
+    "down": ("block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"),
+}
 
 
 class Granite(Llama, kw_only=True):
@@ -58,16 +62,7 @@ class GraniteMoe(Granite, kw_only=True):
         if not self.num_local_experts:
             return self.dense_mlp(layer, shared)
         sizes = self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
-        stacked = {
-            role: either(
-                layer,
-                [
-                    f"block_sparse_moe.{x}"
-                    for x in (f"{name}_linear.weight", f"experts.{role}_proj")
-                ],
-            )
-            for role, name in (("gate_up", "input"), ("down", "output"))
-        }
+        stacked = {role: either(layer, names) for role, names in _EXPERTS.items()}
         block = mixture(self, layer, sizes, _MIXTURE, stacked=stacked, renormalise=True)
         if shared:
             add_shared(self, layer, block, shared, list(self.names.gate_up), self.names.down)

@@ -78,9 +78,8 @@ def add_shared(
 
 def either(layer: int, names: Sequence[str]) -> Source:
     """The first of these tensors that the checkpoint has."""
-    return Source(
-        (path(layer, names[0]),), otherwise=either(layer, names[1:]) if names[1:] else None
-    )
+    first, *rest = names
+    return Source((path(layer, first),), otherwise=either(layer, rest) if rest else None)
 
 
 def groups_of(count: int | None, kept: int | None, best: int) -> Groups | None:
