@@ -12,7 +12,6 @@ from ferrule.cli.flags import MODEL_HELP, engine_flags, load
 from ferrule.cli.terminal import complain, note, printable
 from ferrule.config import EngineConfig, ReasoningParser
 from ferrule.errors import FerruleError
-from ferrule.frontend.thoughts import Channels, thoughts_of
 from ferrule.replies import Harmony, Part, ReplyParser, Text, Thought
 from ferrule.sampling_params import SamplingParams
 
@@ -59,6 +58,8 @@ class Conversation:
     def __init__(
         self, llm: "LLM", params: SamplingParams, system_prompt: str | None, parser: ReasoningParser
     ) -> None:
+        from ferrule.frontend.thoughts import Channels, thoughts_of  # --help needs no numpy
+
         self._llm, self._params = llm, params
         self._opening = [_message("system", system_prompt)] if system_prompt is not None else []
         self.turns: list[dict[str, str]] = []
