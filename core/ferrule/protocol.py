@@ -77,6 +77,11 @@ class Limits(Struct, frozen=True):
     """The blocks that requests may use are numbered from 0. Padding has its own, after them."""
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
 
+    @property
+    def keeps_every_token(self) -> bool:
+        """Whether the first group has a slot for each token of a request."""
+        return self.groups[0] == CacheGroup()
+
 
 class Grammar:
     """In llguidance's syntax. Only the source travels between processes."""

@@ -10,16 +10,7 @@ from numpy.typing import NDArray
 from ferrule.config import EngineConfig
 from ferrule.engine.scheduler import Scheduler
 from ferrule.phases import phase
-from ferrule.protocol import (
-    CacheGroup,
-    EngineOutput,
-    Finish,
-    Ints,
-    Limits,
-    Request,
-    StepPlan,
-    StepResult,
-)
+from ferrule.protocol import EngineOutput, Finish, Ints, Limits, Request, StepPlan, StepResult
 
 
 class Future(Protocol):
@@ -50,7 +41,7 @@ class Engine:
         self._executor = executor
         limits = executor.limits
         # The experts of cached tokens are kept by the slots of layers that hold every token.
-        unrecorded = config.enable_return_routed_experts and limits.groups[0] != CacheGroup()
+        unrecorded = config.enable_return_routed_experts and not limits.keeps_every_token
         caching = config.enable_prefix_caching and not unrecorded
         self.scheduler = Scheduler(limits, config.scheduling_policy, caching)
         self._depth = 2 if config.async_scheduling else 1

@@ -10,7 +10,7 @@ from torch import Tensor
 from ferrule.backend import ExpertsSpec, Ints, Platform
 from ferrule.errors import FerruleError
 from ferrule.models.model import Model
-from ferrule.protocol import CacheGroup, Limits, StepPlan
+from ferrule.protocol import Limits, StepPlan
 from ferrule.worker.batch import Batch
 from ferrule.worker.staging import Frame
 
@@ -37,7 +37,7 @@ class RouteLog:
         self._request_ids: dict[int, int] = {}
         self._by_slot = None
         """For prefix hits, whose tokens are not computed again."""
-        if limits.groups[0] == CacheGroup():
+        if limits.keeps_every_token:
             self._by_slot = np.zeros((limits.num_blocks * limits.block_size, *size), np.int16)
 
     def collect(self, plan: StepPlan, frame: Frame) -> Callable[[], Routes]:

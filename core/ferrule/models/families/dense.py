@@ -69,7 +69,7 @@ class Dense(msgspec.Struct, kw_only=True):
     def decoder(self) -> Decoder:
         if self.num_attention_heads % self.kv_heads:
             raise FerruleError("num_attention_heads must be a multiple of num_key_value_heads")
-        if len(self.windows()) != self.num_hidden_layers:
+        if len(getattr(self, "layer_types", None) or self.windows()) != self.num_hidden_layers:
             raise FerruleError("layer_types must have num_hidden_layers entries")
         width, count = self.hidden_size, self.num_hidden_layers
         ropes = {self.rope(layer) for layer in range(count)}

@@ -91,9 +91,6 @@ class GraniteHybrid(GraniteMoe, kw_only=True):
         "time_step_limit": ([0, math.inf], [0, {"__float__": "Infinity"}]),
     }
 
-    def windows(self) -> list[int | None]:
-        return [None] * len(self.layer_types or range(self.num_hidden_layers))
-
     def rope(self, layer: int) -> Rope:
         turns = self.position_embedding_type == "rope"
         return super().rope(layer) if turns else Rope(self.head_size)

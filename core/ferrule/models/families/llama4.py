@@ -64,9 +64,6 @@ class Llama4(Dense, kw_only=True):
     def features(self) -> set[str]:
         return {"interleaved", "qkv_bias", "out_bias"} if self.attention_bias else {"interleaved"}
 
-    def windows(self) -> list[int | None]:
-        return [None] * len(self.layer_types or range(self.num_hidden_layers))
-
     def rope(self, layer: int) -> Rope:
         if not self._turns(layer):
             return Rope(self.head_size)

@@ -34,7 +34,7 @@ class Qwen3Next(Qwen3Moe, kw_only=True):
         return super().features() | {"norms_from_zero"}
 
     def windows(self) -> list[int | None]:
-        return [None] * len(self.layer_types or range(self.num_hidden_layers))
+        return [None] * self.num_hidden_layers
 
     def mixer(self, layer: int) -> Block:
         attends = (layer + 1) % self.full_attention_interval == 0
