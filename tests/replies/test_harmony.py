@@ -108,6 +108,7 @@ def test_damaged_replies_parse_alike_however_they_are_cut_and_leak_no_mark():
 
 @pytest.mark.parametrize("head", [FINAL, "<|channel|>", call("add", "")])
 @pytest.mark.parametrize("unit", ["a <|", "<|channel|>final "])
+@pytest.mark.usefixtures("uncollected")
 def test_time_is_linear_in_the_reply(head, unit):
     def seconds(count):
         start = time.process_time()

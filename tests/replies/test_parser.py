@@ -197,6 +197,7 @@ def test_f20_damaged_replies_parse_alike_however_they_are_cut(format, text):
     ],
 )
 @pytest.mark.parametrize("piece_size", [5, 10**6])
+@pytest.mark.usefixtures("uncollected")
 def test_time_is_linear_in_the_reply(head, unit, piece_size):
     def seconds(size):
         text = head + unit * (size // len(unit))
