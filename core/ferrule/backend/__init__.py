@@ -7,19 +7,22 @@ from ferrule.backend.attention import AttentionBackend, AttentionSpec
 from ferrule.backend.cached import Cached, Paged
 from ferrule.backend.communicator import Communicator
 from ferrule.backend.embedding import Embedding, EmbeddingSpec
+from ferrule.backend.formats import Format, MatrixSpec, Quantised
 from ferrule.backend.graphs import Graph, GraphBackend
 from ferrule.backend.kernel import Kernel, Spec, Weights
 from ferrule.backend.latent import LatentAttention, LatentSpec
 from ferrule.backend.linear import Linear, LinearSpec
+from ferrule.backend.lora import Lora, LoraSpec
 from ferrule.backend.moe import Clamp, Experts, ExpertsSpec, Groups, Router, RouterSpec, Routing
 from ferrule.backend.norm import Norm, NormSpec
 from ferrule.backend.platform import Platform
 from ferrule.backend.recurrent import Recurrent, RecurrentSpec
 from ferrule.backend.sampler import Sampled, Sampler, SamplerSpec, TopLogprobs
-from ferrule.backend.step import Adjustments, Filters, Ints, Layout, Sampling, Shape, Step
+from ferrule.backend.step import Adapters, Adjustments, Filters, Ints, Layout, Sampling, Shape, Step
 from ferrule.protocol import Reach
 
 __all__ = [
+    "Adapters",
     "Adjustments",
     "AttentionBackend",
     "AttentionSpec",
@@ -31,6 +34,7 @@ __all__ = [
     "Experts",
     "ExpertsSpec",
     "Filters",
+    "Format",
     "Graph",
     "GraphBackend",
     "Groups",
@@ -41,10 +45,14 @@ __all__ = [
     "Layout",
     "Linear",
     "LinearSpec",
+    "Lora",
+    "LoraSpec",
+    "MatrixSpec",
     "Norm",
     "NormSpec",
     "Paged",
     "Platform",
+    "Quantised",
     "Reach",
     "Recurrent",
     "RecurrentSpec",

@@ -1,12 +1,14 @@
 """Causal attention over a paged KV cache."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ferrule.backend.cached import Paged
+from ferrule.backend.formats import decode, encode
 from ferrule.backend.kernel import Spec
 from ferrule.backend.norm import NormSpec
 from ferrule.backend.step import Step
@@ -31,6 +33,18 @@ class AttentionSpec(Spec):
     """A scaled score s becomes cap * tanh(s / cap)."""
     sinks: bool = False
     """Each head's softmax has one more score, a weight, which stands for no value."""
+    cache_codes: Literal["fp8", "int8"] | None = None
+    """The cache has these codes for x / `cache_scales`. As a feature it is fp8_cache or int8_cache.
+
+    A kernel may attend to a step's own keys and values as they were before that.
+    """
+
+    float32_weights = frozenset({"cache_scales"})
+
+    @property
+    def features(self) -> set[str]:
+        names = {"cache_codes": f"{self.cache_codes}_cache"}
+        return {names.get(name, name) for name in super().features}
 
     @property
     def reach(self) -> Reach:
@@ -38,8 +52,14 @@ class AttentionSpec(Spec):
 
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        norms = dict.fromkeys(("q_norm", "k_norm") if self.qk_norm else (), (self.head_size,))
-        return {**norms, "sinks": (self.heads,)} if self.sinks else {**norms}
+        shapes: dict[str, tuple[int, ...]] = {}
+        if self.qk_norm:
+            shapes |= dict.fromkeys(("q_norm", "k_norm"), (self.head_size,))
+        if self.sinks:
+            shapes["sinks"] = (self.heads,)
+        if self.cache_codes:
+            shapes["cache_scales"] = (2, self.kv_heads, self.head_size)  # of keys, and of values
+        return shapes
 
 
 class AttentionBackend(Paged[AttentionSpec]):
@@ -48,12 +68,14 @@ class AttentionBackend(Paged[AttentionSpec]):
     q_norm: Tensor
     k_norm: Tensor
     sinks: Tensor
+    cache_scales: Tensor
 
     def allocate(self, num_blocks: int) -> tuple[Tensor, ...]:
         """Keys, and values."""
         spec = self.spec
         shape = (2, num_blocks, self.block_size, spec.kv_heads, spec.head_size)
-        return torch.empty(shape, dtype=spec.dtype, device=self.platform.device).unbind()
+        dtype = {None: spec.dtype, "fp8": torch.uint8, "int8": torch.int8}[spec.cache_codes]
+        return torch.empty(shape, dtype=dtype, device=self.platform.device).unbind()
 
     def __call__(self, qkv: Tensor, step: Step) -> Tensor:
         """[tokens, (heads + 2 * kv_heads) * head_size] to [tokens, heads * head_size].
@@ -79,6 +101,8 @@ class AttentionBackend(Paged[AttentionSpec]):
         return turned[:, : self.spec.heads], turned[:, self.spec.heads :]
 
     def write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        if codes := self.spec.cache_codes:
+            k, v = encode(torch.stack([k, v]) / self.cache_scales[:, None], codes)
         for cache, new in zip(self.cache, (k, v), strict=True):
             cache.flatten(0, 1)[slots] = new
 
@@ -87,6 +111,9 @@ class AttentionBackend(Paged[AttentionSpec]):
         out = torch.empty_like(q)
         for tokens, slots, visible in self._batches(step, self.spec.reach):
             k, v = (self._gather(cache.flatten(0, 1), slots) for cache in self.cache)
+            if codes := self.spec.cache_codes:
+                scales = self.cache_scales[:, None, :, None]
+                k, v = (decode(torch.stack([k, v]), codes) * scales).to(q.dtype)
             out[tokens] = self._mix(self._gather(q, tokens), k, v, visible).transpose(1, 2)
         return out
 

@@ -64,6 +64,9 @@ class Kernel(Generic[S]):
     def __init__(self, spec: S, platform: Platform) -> None:
         self.spec = spec
         self.platform = platform
+        self.weights: Weights = {}
+        """All that `load` has kept. To sleep or to offload, the core moves these tensors' data
+        between steps, so a kernel keeps no other view of them, nor their addresses."""
 
     @classmethod
     def refuses(cls, spec: S) -> str | None:
@@ -81,7 +84,8 @@ class Kernel(Generic[S]):
     def load(self, weights: Weights) -> None:
         """Keeps the packed weights as attributes. A later call overwrites them in place."""
         for name, tensor in self.pack(weights).items():
-            if name in vars(self):
-                getattr(self, name).copy_(tensor)
+            if name in self.weights:
+                self.weights[name].copy_(tensor)
             else:
+                self.weights[name] = tensor
                 setattr(self, name, tensor)

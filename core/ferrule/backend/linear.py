@@ -1,24 +1,25 @@
 """A matrix product, with all that comes before and after it."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from ferrule.backend.formats import MatrixSpec
 from ferrule.backend.kernel import Kernel, Spec
 from ferrule.backend.norm import NormSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class LinearSpec(Spec):
-    """The features apply in the order in which they stand here."""
+class LayerSpec(Spec):
+    """What surrounds a product. The norm comes before it, and the rest after it in this order."""
 
     in_features: int
     out_features: int
     norm: NormSpec | None = None
-    bias: bool = False
     swiglu: bool = False
-    """The weight has twice the rows, and the output is silu(first half) * second half."""
+    """The product is twice as wide, and the output is silu(first half) * second half."""
     geglu: bool = False
     """The same with GELU, in its tanh form."""
     post_norm: NormSpec | None = None
@@ -26,30 +27,36 @@ class LinearSpec(Spec):
     residual: bool = False
 
     @property
+    def product_width(self) -> int:
+        return self.out_features * (2 if self.swiglu or self.geglu else 1)
+
+    @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        rows = self.out_features * (2 if self.swiglu or self.geglu else 1)
-        shapes: dict[str, tuple[int, ...]] = {"weight": (rows, self.in_features)}
-        if self.norm:
-            shapes["norm_weight"] = (self.in_features,)
-        if self.bias:
-            shapes["bias"] = (rows,)
-        if self.post_norm:
-            shapes["post_norm_weight"] = (self.out_features,)
-        return shapes
+        norms = {"norm_weight": self.norm, "post_norm_weight": self.post_norm}
+        return super().weight_shapes | {name: (x.width,) for name, x in norms.items() if x}
 
 
-class Linear(Kernel[LinearSpec]):
-    weight: Tensor
+L = TypeVar("L", bound=LayerSpec)
+
+
+class Layer(Kernel[L]):
+    """The steps that `Linear` and `Lora` have in common."""
+
     norm_weight: Tensor
-    bias: Tensor | None = None
     post_norm_weight: Tensor
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """[rows, in_features] to [rows, out_features]. The result may overwrite `residual`."""
+    def norm(self, x: Tensor, weight: Tensor, spec: NormSpec) -> Tensor:
+        return F.rms_norm(x, [spec.width], weight, spec.eps)
+
+    def swiglu(self, y: Tensor) -> Tensor:
+        gate, up = y.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def _before(self, x: Tensor) -> Tensor:
+        return self.norm(x, self.norm_weight, self.spec.norm) if self.spec.norm else x
+
+    def _after(self, y: Tensor, residual: Tensor | None) -> Tensor:
         spec = self.spec
-        if spec.norm:
-            x = self.norm(x, self.norm_weight, spec.norm)
-        y = self.matmul(x)
         if spec.swiglu:
             y = self.swiglu(y)
         if spec.geglu:
@@ -61,13 +68,28 @@ class Linear(Kernel[LinearSpec]):
             y = y * spec.scale
         return y if residual is None else residual.add_(y)
 
-    def norm(self, x: Tensor, weight: Tensor, spec: NormSpec) -> Tensor:
-        return F.rms_norm(x, [spec.width], weight, spec.eps)
+
+@dataclass(frozen=True, kw_only=True)
+class LinearSpec(LayerSpec, MatrixSpec):
+    bias: bool = False
+
+    @property
+    def matrices(self) -> dict[str, tuple[int, ...]]:
+        return {"weight": (self.product_width, self.in_features)}
+
+    @property
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        return super().weight_shapes | ({"bias": (self.product_width,)} if self.bias else {})
+
+
+class Linear(Layer[LinearSpec]):
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """[rows, in_features] to [rows, out_features]. The result may overwrite `residual`."""
+        return self._after(self.matmul(self._before(x)), residual)
 
     def matmul(self, x: Tensor) -> Tensor:
         """The product, plus any bias."""
-        return F.linear(x, self.weight, self.bias)
-
-    def swiglu(self, y: Tensor) -> Tensor:
-        gate, up = y.chunk(2, dim=-1)
-        return F.silu(gate) * up
+        return F.linear(x, self.spec.widen(self.weights, "weight"), self.bias)

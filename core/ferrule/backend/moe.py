@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ferrule.backend.formats import MatrixSpec
 from ferrule.backend.kernel import Kernel, Spec
 from ferrule.backend.norm import NormSpec
 from ferrule.backend.step import Step
@@ -96,7 +97,7 @@ class Clamp(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExpertsSpec(Spec):
+class ExpertsSpec(MatrixSpec):
     """An expert is two products, with silu(first half) * second half between them."""
 
     width: int
@@ -111,12 +112,16 @@ class ExpertsSpec(Spec):
     """Of the sum, before the residual is added."""
 
     @property
-    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {
+    def matrices(self) -> dict[str, tuple[int, ...]]:
+        return {
             "gate_up": (self.experts, 2 * self.inner, self.width),
             "down": (self.experts, self.width, self.inner),
         }
-        return shapes | {f"{name}_bias": shapes[name][:2] for name in shapes if self.bias}
+
+    @property
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        biases = {f"{name}_bias": shape[:2] for name, shape in self.matrices.items() if self.bias}
+        return super().weight_shapes | biases
 
 
 class Experts(Kernel[ExpertsSpec]):
@@ -147,6 +152,8 @@ class Experts(Kernel[ExpertsSpec]):
         return gate * (clamp.slope * gate).sigmoid() * (value + 1)
 
     def _expert(self, index: int, x: Tensor) -> Tensor:
-        biases = [self.gate_up_bias[index], self.down_bias[index]] if self.spec.bias else [None] * 2
-        hidden = self.gate(F.linear(x, self.gate_up[index], biases[0]))
-        return F.linear(hidden, self.down[index], biases[1])
+        return self._matmul("down", index, self.gate(self._matmul("gate_up", index, x)))
+
+    def _matmul(self, name: str, index: int, x: Tensor) -> Tensor:
+        bias = self.weights[f"{name}_bias"][index] if self.spec.bias else None
+        return F.linear(x, self.spec.widen(self.weights, name, index), bias)

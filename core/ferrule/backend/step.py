@@ -87,6 +87,17 @@ class Sampling:
     """A hint that every temperature is zero."""
 
 
+class Adapters(NamedTuple):
+    """Which LoRA slot each token takes."""
+
+    slots: Tensor
+    """[tokens] -1 for none."""
+    order: Tensor
+    """[tokens] The tokens, sorted by slot. Those with none come last."""
+    starts: Tensor
+    """[slots + 1] Slot i has the tokens order[starts[i] : starts[i + 1]]."""
+
+
 @dataclass(frozen=True)
 class Step(Layout[Tensor]):
     """Layers that keep different caches get steps that differ in slots, block table and plan."""
@@ -99,5 +110,6 @@ class Step(Layout[Tensor]):
     sampling: Sampling
     real_tokens: Tensor
     """[1] How many come before the padding."""
+    adapters: Adapters | None = None
     memo: dict[Hashable, Any] = field(default_factory=dict)
     """Empty at the start of each step, for layers to share work in. It is no use in a graph."""

@@ -36,6 +36,9 @@ _CASES: tuple[tuple[int, int, int, dict[str, Any], int], ...] = (
     (2, 1, 256, {"soft_cap": 1.5}, 150),
     (2, 1, 128, {"qk_norm": True, "late_norm": True}, 40),
     (2, 1, 128, {"chunk": 96}, 200),
+    (4, 2, 128, {"qk_norm": True, "cache_codes": "fp8"}, 200),
+    (4, 1, 64, {"sinks": True, "window": 50, "cache_codes": "fp8"}, 200),
+    (4, 2, 128, {"cache_codes": "int8"}, 200),
 )
 # heads, and the sizes of the latent, a key, its turned part and a value
 _LATENT_CASES = (4, 512, 128, 64, 128), (20, 64, 32, 16, 48)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ferrule.backend import (
     Clamp,
     Experts,
     ExpertsSpec,
+    Format,
     Groups,
     NormSpec,
     Router,
@@ -21,7 +23,7 @@ from ferrule.backend import (
 )
 from ferrule.testing.numerics import HOST, error, loaded, random, random_weights
 from ferrule.testing.report import Result, require
-from ferrule.testing.rowwise import ROWS, compare_rows, unnormed
+from ferrule.testing.rowwise import FORMATS, ROWS, compare_rows, unnormed
 from ferrule.testing.trial import Trial, label
 
 _CORRECTED = {"sigmoid": True, "correction": True, "renormalise": True}
@@ -99,7 +101,19 @@ def judge_routing(result: Result, exact: Router, x: Tensor, found: Routing) -> N
 
 
 def experts(trial: Trial) -> None:
-    for case, dtype in zip(_EXPERTS, itertools.cycle(trial.platform.dtypes)):
+    _experts(trial, "experts", _EXPERTS)
+
+
+def quantised_experts(trial: Trial) -> None:
+    cases = [(256, 128, 4, 2, {"format": form}) for form in FORMATS[:-2]]
+    *sizes, clamped = _EXPERTS[3]
+    _experts(
+        trial, "quantised experts", [*cases, (*sizes, clamped | {"format": Format("fp4", 32)})]
+    )
+
+
+def _experts(trial: Trial, operation: str, cases: Iterable[tuple[Any, ...]]) -> None:
+    for case, dtype in zip(cases, itertools.cycle(trial.platform.dtypes)):
         width, inner, count, top_k, features = case
         spec = ExpertsSpec(
             dtype=dtype, width=width, inner=inner, experts=count, top_k=top_k, **features
@@ -107,7 +121,7 @@ def experts(trial: Trial) -> None:
         x, residual = (random(max(ROWS), width, dtype=dtype, std=std) for std in (1.5, 0.1))
         # The first experts are busy, and the last may have no token.
         ids = (torch.rand(len(x), count) - torch.linspace(0, 1, count)).topk(top_k).indices.int()
-        compare_rows(trial, "experts", Experts, spec, x, ids, torch.rand(ids.shape) + 0.2, residual)
+        compare_rows(trial, operation, Experts, spec, x, ids, torch.rand(ids.shape) + 0.2, residual)
 
 
 def _check_ids(spec: RouterSpec, ids: Tensor) -> None:

@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.backend import Embedding, EmbeddingSpec, Linear, LinearSpec, Norm, NormSpec, Spec
+from ferrule.backend import (
+    Embedding,
+    EmbeddingSpec,
+    Format,
+    Linear,
+    LinearSpec,
+    Norm,
+    NormSpec,
+    Spec,
+)
 from ferrule.testing.numerics import Judge, error, loaded, random, random_weights
 from ferrule.testing.report import require
 from ferrule.testing.trial import Trial, label
@@ -29,6 +38,27 @@ _LINEARS = (
     (256, 192, "norm geglu"),
     (256, 128, "post_norm residual"),
     (256, 128, "norm bias scale residual"),
+)
+FORMATS = (
+    Format("fp8", narrow_inputs=True),
+    Format("int4", 128, zeros=True),
+    Format("int8", narrow_inputs=True),
+    Format("fp8", 128, narrow_inputs=True),
+    Format("int4", 32),
+    Format("int8"),
+    Format("fp4", 32),
+    Format("int4", 64, zeros=True, order=True),
+    Format("int8", 128, zeros=True),
+    Format("fp8"),
+    Format("int4"),
+)
+# Each format has one of these in turn, and the commonest few have them all.
+_QUANTISED = (
+    (1024, 256, "norm"),
+    (512, 128, "norm bias swiglu"),
+    (1024, 128, "residual"),
+    (256, 128, "post_norm scale residual"),
+    (320, 72, "bias"),
 )
 ROWS = (1, 3, 16, 67, 260)
 _LARGE_STEP = 2100
@@ -55,18 +85,39 @@ def norm(trial: Trial) -> None:
 
 def linear(trial: Trial) -> None:
     for dtype, (inputs, outputs, names) in itertools.product(trial.platform.dtypes, _LINEARS):
-        features: dict[str, Any] = dict.fromkeys(names.split(), True)
-        if "norm" in features:
-            features["norm"] = NormSpec(dtype=dtype, width=inputs, eps=1e-5)
-        if "post_norm" in features:
-            features["post_norm"] = NormSpec(dtype=dtype, width=outputs, eps=1e-5)
-        if "scale" in features:
-            features["scale"] = 0.22
-        spec = LinearSpec(dtype=dtype, in_features=inputs, out_features=outputs, **features)
         rows = _LARGE_STEP if (inputs, dtype) == (512, trial.platform.dtypes[0]) else max(ROWS)
-        x = unnormed(rows, inputs, dtype) if spec.norm else random(rows, inputs, dtype=dtype)
-        residual = [random(len(x), outputs, dtype=dtype)] * spec.residual
-        compare_rows(trial, "linear", Linear, spec, x, *residual)
+        _linear(trial, "linear", LinearSpec(**features_of(names, inputs, outputs, dtype)), rows)
+
+
+def quantised_linear(trial: Trial) -> None:
+    cases = [
+        *itertools.product(FORMATS[:2], _QUANTISED),
+        *zip(FORMATS[2:], itertools.cycle(_QUANTISED[:3])),
+        (FORMATS[3], _QUANTISED[-1]),
+    ]
+    for (form, (inputs, outputs, names)), dtype in zip(
+        cases, itertools.cycle(trial.platform.dtypes)
+    ):
+        spec = LinearSpec(**features_of(names, inputs, outputs, dtype), format=form)
+        _linear(trial, "quantised linear", spec, max(ROWS))
+
+
+def _linear(trial: Trial, operation: str, spec: LinearSpec, rows: int) -> None:
+    size, dtype = (rows, spec.in_features), spec.dtype
+    x = unnormed(*size, dtype) if spec.norm else random(*size, dtype=dtype)
+    residual = [random(rows, spec.out_features, dtype=dtype)] * spec.residual
+    compare_rows(trial, operation, Linear, spec, x, *residual)
+
+
+def features_of(names: str, inputs: int, outputs: int, dtype: torch.dtype) -> dict[str, Any]:
+    """The fields of a layer's spec."""
+    values = {
+        "norm": NormSpec(dtype=dtype, width=inputs, eps=1e-5),
+        "post_norm": NormSpec(dtype=dtype, width=outputs, eps=1e-5),
+        "scale": 0.22,
+    }
+    sizes = {"dtype": dtype, "in_features": inputs, "out_features": outputs}
+    return sizes | {name: values.get(name, True) for name in names.split()}
 
 
 def unnormed(rows: int, width: int, dtype: torch.dtype) -> Tensor:

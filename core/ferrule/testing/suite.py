@@ -7,7 +7,7 @@ import torch
 
 from ferrule.backend import Platform
 from ferrule.errors import FerruleError
-from ferrule.testing import attention, communicator, models, moe, recurrent, rowwise, sampler
+from ferrule.testing import attention, communicator, lora, models, moe, recurrent, rowwise, sampler
 from ferrule.testing.report import Report
 from ferrule.testing.trial import Trial
 
@@ -15,11 +15,14 @@ _KERNELS: dict[str, Callable[[Trial], None]] = {
     "embedding": rowwise.embedding,
     "norm": rowwise.norm,
     "linear": rowwise.linear,
+    "quantised-linear": rowwise.quantised_linear,
+    "lora": lora.lora,
     "attention": attention.attention,
     "latent": attention.latent,
     "recurrent": recurrent.recurrent,
     "router": moe.router,
     "experts": moe.experts,
+    "quantised-experts": moe.quantised_experts,
     "sampler": sampler.sampler,
 }
 _PARTS = _KERNELS | {"communicator": communicator.communicator, "models": models.models}

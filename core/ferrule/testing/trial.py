@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ferrule.backend import Platform, Spec, Weights
+from ferrule.backend import MatrixSpec, Platform, Spec, Weights
 from ferrule.models.choice import refusal
 from ferrule.testing.numerics import K, loaded, random_weights
 from ferrule.testing.report import Report, Result, require
@@ -74,6 +74,8 @@ class Trial:
 def label(spec: Spec) -> str:
     """Such as "bfloat16 in_features=72 out_features=50 norm bias"."""
     words = [str(spec.dtype).removeprefix("torch.")]
+    if isinstance(spec, MatrixSpec) and spec.format:
+        words.append(str(spec.format))
     for name, value in vars(spec).items():
         if type(value) in (int, str):
             words.append(f"{name}={value}")

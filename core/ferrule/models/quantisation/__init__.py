@@ -1,0 +1,1 @@
+"""Quantised checkpoints, and quantising while loading."""
