@@ -26,10 +26,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 
 run: $(VENV)/.run
 	$(BIN)/ferrule chat $(MODEL) --prompt "$$PROMPT" --temperature 0 --max-tokens 256
 
-test: lint
+test: lint $(VENV)/.formats
 	$(PYTEST) -m "not long"
 
-test-all: lint
+test-all: lint $(VENV)/.formats
 	$(PYTEST)
 
 lint: $(VENV)/.test
@@ -52,6 +52,11 @@ $(VENV)/.run: $(VENV)/.core $(SETTINGS) $(NATIVE) ci/hardware.py
 $(VENV)/.test: $(VENV)/.core $(SETTINGS) $(NATIVE) ci/requirements.txt
 	TORCH_CUDA_ARCH_LIST="$(or $(TORCH_CUDA_ARCH_LIST),8.0)" \
 	$(INSTALL) --requirement ci/requirements.txt $(PLUGINS:%=--editable %)
+	@touch $@
+
+$(VENV)/.formats: ci/formats.txt ci/constraints.txt | $(BIN)/pip
+	rm -rf $(VENV)/formats
+	BUILD_CUDA_EXT=0 $(INSTALL) --no-deps --no-compile --target $(VENV)/formats --requirement ci/formats.txt
 	@touch $@
 
 $(BIN)/pip:
