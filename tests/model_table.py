@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig
 
+from ferrule.checks import read_declared
 from ferrule.models.families import FAMILIES
-from ferrule.models.registry import WRAPPERS, read_family
+from ferrule.models.registry import WRAPPERS
 from tests.support.checkpoints import settings_with
 from tests.support.families import NATIVE, REAL
 
@@ -26,8 +27,8 @@ def traits(model_type):
             settings = AutoConfig.for_model(model_type, **settings_with(overrides)).to_json_string(
                 False
             )
-            decoder = read_family(
-                FAMILIES[model_type], json.loads(settings), torch.float32
+            decoder = read_declared(
+                FAMILIES[model_type], json.loads(settings), dtype=torch.float32
             ).decoder()
             for each in decoder.operations():
                 found |= {each.interface.__name__, *each.spec.features}

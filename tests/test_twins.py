@@ -7,14 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
-from tests.support.quantised import FORMATS, quantised_checkpoint, source_checkpoint
-
-CASES = [
-    *[(name, row) for name in FORMATS if name != "mxfp4" for row in ("qwen2", "qwen3_moe")],
-    *[(name, "deepseek_v3") for name in FORMATS if "block" in name or "modelslim" in name],
-    *[(name, "phi3") for name in ("awq", "gptq", "fp8-tensor-static", "ct-w4a16")],
-    ("mxfp4", "gpt_oss"),
-]
+from tests.support.quantised import CASES, quantised_checkpoint, source_checkpoint
 
 
 @pytest.fixture(scope="module")

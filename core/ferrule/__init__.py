@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ferrule.inputs import TokensPrompt as TokensPrompt
     from ferrule.llm import LLM as LLM
     from ferrule.logprobs import Logprob as Logprob
+    from ferrule.lora import LoRARequest as LoRARequest
     from ferrule.outputs import CompletionOutput as CompletionOutput
     from ferrule.outputs import RequestOutput as RequestOutput
     from ferrule.processors import AdapterLogitsProcessor as AdapterLogitsProcessor
@@ -35,6 +36,7 @@ _HOMES = {
     "EngineDeadError": "errors",
     "FerruleError": "errors",
     "LLM": "llm",
+    "LoRARequest": "lora",
     "Logprob": "logprobs",
     "RequestOutput": "outputs",
     "RequestOutputKind": "sampling_params",

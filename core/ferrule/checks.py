@@ -36,6 +36,17 @@ def read_record(cls: type[Record], given: Mapping[str, Any]) -> Record:
     return record
 
 
+def read_declared(cls: type[Record], settings: Mapping[str, Any], **more: object) -> Record:
+    """For a record with `aliases`, other names for its fields, and `fixed`: fields that it does
+    not read, each with the values that change nothing."""
+    declared: Any = cls
+    for name, values in declared.fixed.items():
+        if (value := settings.get(name)) is not None and value not in values:
+            raise FerruleError(f"{name}={reprlib.repr(value)} is not supported")
+    renamed = {ours: settings[name] for name, ours in declared.aliases.items() if name in settings}
+    return read_record(cls, {**renamed, **settings, "settings": settings, **more})
+
+
 def known_only(
     cls: type, given: Mapping[str, Any], absent: Mapping[str, tuple[object, ...]]
 ) -> dict[str, Any]:

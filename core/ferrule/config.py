@@ -27,6 +27,7 @@ IGNORED = frozenset(
         "attention_backend",
         "attention_config",
         "block_size",
+        "calculate_kv_scales",
         "compilation_config",
         "disable_cascade_attn",
         "disable_custom_all_reduce",
@@ -45,16 +46,13 @@ IGNORED = frozenset(
 # vLLM's features that ferrule lacks, each with the values that leave it off.
 ABSENT: dict[str, tuple[object, ...]] = {
     "chat_template_content_format": ("auto", "string"),
-    "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "distributed_executor_backend": (None, "uni", "mp"),
     "enable_expert_parallel": (False,),
-    "enable_lora": (False,),
-    "enable_sleep_mode": (False,),
-    "kv_cache_dtype": ("auto",),
+    "fully_sharded_loras": (False,),
     "kv_transfer_config": (None,),
+    "lora_dtype": ("auto",),
     "pipeline_parallel_size": (1,),
-    "quantization": (None,),
     "response_role": ("assistant",),
     "runner": ("auto", "generate"),
     "speculative_config": (None,),
@@ -90,6 +88,15 @@ class EngineConfig(msgspec.Struct, kw_only=True):
         Literal["auto", "safetensors", "dummy"], described("'dummy' makes up random weights.")
     ] = "auto"
     dtype: Annotated[DType, described("Of the weights, activations and cache.")] = "auto"
+    quantization: Annotated[
+        str | None, described("'fp8', 'int8' or 'int4' quantises the weights as they load.")
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3", "int8"], described("Of the cache. 'auto' is `dtype`.")
+    ] = "auto"
+    cpu_offload_gb: Annotated[
+        float, Meta(ge=0, le=2**20), described("GiB of weights to keep in the host's memory.")
+    ] = 0
 
     model_impl: Annotated[
         Literal["auto", "ferrule", "vllm", "transformers"],
@@ -109,6 +116,17 @@ class EngineConfig(msgspec.Struct, kw_only=True):
         float, Meta(gt=0, le=1), described("The share of the device's memory to use.")
     ] = 0.9
     kv_cache_memory_bytes: Annotated[Positive | None, described("The KV cache's size.")] = None
+
+    enable_sleep_mode: Annotated[
+        bool, described("Let a server's clients put it to sleep, and replace its weights.")
+    ] = False
+
+    enable_lora: Annotated[bool, described("Let requests bring LoRA adapters.")] = False
+    max_loras: Annotated[int, Meta(ge=1, le=256), described("The most adapters in a step.")] = 8
+    max_lora_rank: Annotated[int, Meta(ge=1, le=512), described("The highest rank of one.")] = 16
+    max_cpu_loras: Annotated[
+        Positive, described("The idle adapters to keep in the host's memory.")
+    ] = 32
 
     max_model_len: Annotated[Positive | None, described("The most tokens in a request.")] = None
     max_num_seqs: Annotated[Positive | None, described("The most requests in a step.")] = None
@@ -155,6 +173,12 @@ class EngineConfig(msgspec.Struct, kw_only=True):
         if self.profiler_config is not None:
             given = known_only(_Profiling, self.profiler_config, {})
             checked("profiler_config", given, _Profiling)
+
+    @property
+    def cache_codes(self) -> Literal["fp8", "int8"] | None:
+        if self.kv_cache_dtype == "auto":
+            return None
+        return "int8" if self.kv_cache_dtype == "int8" else "fp8"
 
     @property
     def trace_folder(self) -> Path:

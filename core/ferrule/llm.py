@@ -3,8 +3,10 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
+
+from torch import Tensor
 
 from ferrule.checks import refuse_unless_off
 from ferrule.config import EngineConfig
@@ -14,15 +16,18 @@ from ferrule.frontend.generation import Generation
 from ferrule.frontend.pipeline import Pipeline
 from ferrule.frontend.prompts import Tokenization, as_batch
 from ferrule.inputs import PromptType, TokensPrompt
+from ferrule.lora import LoRARequest
 from ferrule.outputs import RequestOutput
 from ferrule.progress import Progress
 from ferrule.protocol import Limits
 from ferrule.sampling_params import SamplingParams
 from ferrule.tokens.tokenizer import Tokenizer
+from ferrule.worker.custody import NewWeights, gathered
 
 T = TypeVar("T")
 Prompts = PromptType | Sequence[PromptType]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Loras = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -41,13 +46,14 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: Loras = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in the same order."""
-        refuse_unless_off("lora_request", lora_request, (None,))
-        generations = self._check(prompts, sampling_params, priority, tokenization_kwargs)
+        generations = self._check(
+            prompts, sampling_params, lora_request, priority, tokenization_kwargs
+        )
         news = self._pipeline.run(generations)
         finished = (generation for generation in news if generation.finished)
         if use_tqdm:
@@ -63,18 +69,21 @@ class LLM:
         prompts: Prompts,
         sampling_params: Params = None,
         *,
+        lora_request: Loras = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[RequestOutput]:
         """Like `generate`, but yields what is new as it comes. Closing the iterator aborts."""
-        return self._deltas(self._check(prompts, sampling_params, priority, tokenization_kwargs))
+        return self._deltas(
+            self._check(prompts, sampling_params, lora_request, priority, tokenization_kwargs)
+        )
 
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: Loras = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
@@ -131,6 +140,28 @@ class LLM:
         self._pipeline.reset_prefix_cache()
         return True
 
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Frees the device's memory, and aborts any open streams.
+
+        Level 1 keeps the weights on the host. Level 2 is for when they are about to be replaced.
+        """
+        refuse_unless_off("mode", mode, ("abort",))
+        self._pipeline.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """All of it, or first `["weights"]` and later `["kv_cache"]`."""
+        self._pipeline.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._pipeline.executor.worker.is_sleeping
+
+    def update_weights(self, weights: NewWeights | Iterable[tuple[str, Tensor]] = None) -> None:
+        """From a checkpoint, from tensors with a checkpoint's names, or from the last checkpoint.
+
+        They are checked first, so an error in them leaves the old ones serving.
+        """
+        self._pipeline.update_weights(gathered(weights))
+
     def start_profile(self) -> None:
         """Traces all that follows, into the folder that `profiler_config` names."""
         self._pipeline.executor.profiler.start()
@@ -142,16 +173,21 @@ class LLM:
         self,
         prompts: Prompts,
         params: Params,
+        loras: Loras,
         priority: Sequence[int] | None,
         tokenization: Mapping[str, Any] | None,
     ) -> list[Generation]:
         batch = as_batch(prompts)
         default = self._pipeline.intake.default_params
+        named = _one_each("lora_request", loras, len(batch))
+        found = {id(each): each for each in named if each is not None}
+        adapters = {key: self._pipeline.intake.adapters.find(each) for key, each in found.items()}
         return self._pipeline.intake.check(
             batch,
             _one_each("sampling_params", default if params is None else params, len(batch)),
             _one_each("priority", 0 if priority is None else priority, len(batch)),
             Tokenization.from_kwargs(tokenization),
+            loras=[adapters.get(id(each)) for each in named],
         )
 
     def _deltas(self, generations: list[Generation]) -> Iterator[RequestOutput]:
@@ -162,7 +198,7 @@ class LLM:
 
 
 def _one_each(name: str, given: T | Sequence[T], count: int) -> Sequence[T]:
-    if not isinstance(given, Sequence):
+    if not isinstance(given, Sequence) or isinstance(given, str):
         return [given] * count
     if len(given) != count:
         raise FerruleError(f"there are {count} prompts, but {name} has {len(given)} entries")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ferrule.logprobs import TokenLogprobs
+from ferrule.lora import LoRARequest
 from ferrule.protocol import FinishReason, Ints
 
 
@@ -39,7 +40,7 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int | None = None
     metrics: None = None
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
 
     def followed_by(self, new: Self) -> Self:
         """All of both, where `new` holds what came after this."""

@@ -76,6 +76,7 @@ class Limits(Struct, frozen=True):
     num_blocks: int
     """The blocks that requests may use are numbered from 0. Padding has its own, after them."""
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    max_loras: int = 0
 
     @property
     def keeps_every_token(self) -> bool:
@@ -90,6 +91,18 @@ class Grammar:
         self.source = source
         self.matcher: Any = None
         """Set before the engine has the request. It is shared, so the request follows a copy."""
+
+
+class Adapter(Struct):
+    """A LoRA adapter's files, as they were when it was asked for."""
+
+    folder: str
+    stamp: str
+    version: int
+    weights: Any = None
+    """Like the next, set before the engine has the request."""
+    digest: bytes = b""
+    """Of the weights."""
 
 
 class Thinking(Struct, frozen=True):
@@ -119,6 +132,7 @@ class Request(Struct, frozen=True):
     cache_salt: str | None = None
     grammar: Grammar | None = None
     thinking: Thinking | None = None
+    adapter: Adapter | None = None
 
     @property
     def ending_token_ids(self) -> frozenset[int]:
@@ -137,6 +151,8 @@ class Admission(Struct, frozen=True):
     request: Request
     token_ids: Ints
     """The prompt, and the output so far."""
+    slot: int = -1
+    """Of its adapter."""
 
 
 class Grant(NamedTuple):

@@ -110,6 +110,10 @@ class Format:
             part(torch.int32, columns) if self.order else None,
         )
 
+    def shape_of(self, matrix: Quantised) -> tuple[int, ...]:
+        *outer, stored = matrix.codes.shape
+        return *outer, stored * (2 if self.codes in ("int4", "fp4") else 1)
+
     def widen(self, matrix: Quantised) -> Tensor:
         """The float32 matrix that it stands for."""
         values, scales = decode(matrix.codes, self.codes), matrix.scales

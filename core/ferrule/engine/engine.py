@@ -60,6 +60,11 @@ class Engine:
     def abort(self, request_id: int) -> None:
         self.scheduler.remove(request_id)
 
+    def start_over(self) -> None:
+        """Forgets the steps in flight and all that is cached, but none of the requests."""
+        self._flights.clear()
+        self.scheduler.start_over()
+
     def step(self) -> EngineOutput:
         """Waits for the oldest step, with the next one queued behind it. Call only while busy."""
         while len(self._flights) < self._depth:

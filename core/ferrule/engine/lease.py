@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 from ferrule.engine.blocks import BlockPool
 from ferrule.engine.holdings import Holding, StateHolding, TokenHolding
-from ferrule.protocol import Grant, Ints, Limits
+from ferrule.protocol import Grant, Ints, Limits, Request
 
 
 class Lease:
-    def __init__(self, pool: BlockPool, limits: Limits, salt: str | None, caching: bool) -> None:
+    def __init__(self, pool: BlockPool, limits: Limits, request: Request, caching: bool) -> None:
         self._size, self._caching = limits.block_size, caching
-        self._root = b"" if salt is None else b"salt:" + salt.encode(errors="surrogatepass")
+        self._root = ascii(
+            (request.cache_salt, request.adapter and request.adapter.digest)
+        ).encode()
         self._digests: list[bytes] = []
         """Of each full block of tokens: all that shaped its contents."""
         self._holdings = [

@@ -1,13 +1,12 @@
 """Decides which tokens each step computes, and who holds which blocks."""
 
-import heapq
-
 import numpy as np
 
 from ferrule.config import Policy
 from ferrule.engine.blocks import BlockPool
 from ferrule.engine.lease import Lease
 from ferrule.engine.sequences import Running, Sequence
+from ferrule.engine.waiting import Waiting
 from ferrule.protocol import Admission, Grant, Ints, Limits, Load, Request, StepPlan
 
 # A request is admitted only if every running one can then grow by this many tokens. Otherwise a
@@ -22,7 +21,7 @@ class Scheduler:
         self.running = Running(limits)
         self.sequences: dict[int, Sequence] = {}
         self.num_preemptions = 0
-        self._waiting: list[tuple[tuple[int, int], int]] = []  # a heap of (rank, request id)
+        self._waiting = Waiting(self.sequences, limits.max_loras)
         self._arrivals = 0
         self._width = sum(group.width for group in limits.groups if not group.recurrent)
 
@@ -34,15 +33,22 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self._arrivals += 1
         rank = (request.priority if self._policy == "priority" else 0, self._arrivals)
-        lease = Lease(self.pool, self.limits, request.cache_salt, self._prefix_caching)
+        lease = Lease(self.pool, self.limits, request, self._prefix_caching)
         self.sequences[request.id] = Sequence(request, rank, lease, request.prompt)
-        heapq.heappush(self._waiting, (rank, request.id))
+        self._waiting.add(self.sequences[request.id])
 
     def remove(self, request_id: int) -> None:
         """Ends a request. A step in flight may still write to its blocks, but runs first."""
         sequence = self.sequences.pop(request_id, None)
         if sequence and sequence.row is not None:
             self._release(sequence.row)
+
+    def start_over(self) -> None:
+        """Every request waits again, and nothing in the cache is trusted."""
+        for row, sequence in list(self.running.sequences.items()):
+            self._release(row)
+            self._waiting.add(sequence)
+        self.pool.forget()
 
     def plan(self, *, may_preempt: bool) -> StepPlan | None:
         """The next step, which must then run. None if nothing can, or not without preempting."""
@@ -102,7 +108,7 @@ class Scheduler:
     def _admit(self, budget: int, chunks: dict[int, int], grants: list[Grant]) -> list[Admission]:
         """Spends the budget on waiting requests, and adds to the chunks and the grants."""
         running, admitted = self.running, []
-        while budget > 0 and not running.full and (sequence := self._first_waiting()):
+        while budget > 0 and not running.full and (sequence := self._waiting.first()):
             request, token_ids, row = sequence.request, sequence.token_ids, running.next_row
             # The last token is always computed, since its logits are needed.
             reusable = token_ids[: 0 if request.scores_prompt(len(token_ids)) else -1]
@@ -110,20 +116,14 @@ class Scheduler:
             begun = sequence.lease.begin(row, reusable, end, self.pool.num_free - self._growth())
             if begun is None:
                 break
-            heapq.heappop(self._waiting)
             num_cached, shared = begun
             running.add(sequence, num_cached)
-            admitted.append(Admission(row, request, token_ids))
+            admitted.append(Admission(row, request, token_ids, self._waiting.take()))
             chunks[row] = self._chunk(row, budget)
             budget -= chunks[row]
             grants += shared + self._grow(row, chunks[row])
             self._advance(row, chunks[row])
         return admitted
-
-    def _first_waiting(self) -> Sequence | None:
-        while self._waiting and self._waiting[0][1] not in self.sequences:
-            heapq.heappop(self._waiting)  # aborted
-        return self.sequences[self._waiting[0][1]] if self._waiting else None
 
     def _growth(self) -> int:
         """The blocks that the running requests will need within the lookahead."""
@@ -157,10 +157,11 @@ class Scheduler:
     def _preempt(self) -> None:
         row, victim = max(self.running.sequences.items(), key=lambda item: item[1].rank)
         self._release(row)
-        heapq.heappush(self._waiting, (victim.rank, victim.request.id))
+        self._waiting.add(victim)
         self.num_preemptions += 1
 
     def _release(self, row: int) -> None:
         self._publish(row)
         self._lease(row).release()
+        self._waiting.release(self.running.sequences[row].request)
         self.running.remove(row)

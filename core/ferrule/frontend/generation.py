@@ -7,6 +7,7 @@ import numpy as np
 from ferrule.frontend.prompts import Prompt
 from ferrule.frontend.stops import StopStrings
 from ferrule.logprobs import Logprob, TokenLogprobs
+from ferrule.lora import LoRARequest
 from ferrule.outputs import CompletionOutput, RequestOutput
 from ferrule.protocol import Finish, Ints, Logprobs, Request
 from ferrule.tokens.detokenizer import Detokenizer, Vocabulary
@@ -104,9 +105,15 @@ class Completion:
 class Generation:
     """One prompt and its samples."""
 
-    def __init__(self, request_id: str, prompt: Prompt, completions: list[Completion]) -> None:
+    def __init__(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        completions: list[Completion],
+        lora_request: LoRARequest | None = None,
+    ) -> None:
         self.request_id, self.prompt, self.completions = request_id, prompt, completions
-        self.num_open = len(completions)
+        self.lora_request, self.num_open = lora_request, len(completions)
 
     @property
     def requests(self) -> list[Request]:
@@ -131,4 +138,5 @@ class Generation:
             outputs,
             self.finished,
             first.num_cached_tokens,
+            lora_request=self.lora_request,
         )

@@ -8,6 +8,7 @@ import msgspec
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
 from ferrule.frontend import requests
+from ferrule.frontend.adapters import AdapterFinder, Found
 from ferrule.frontend.chat import Chats
 from ferrule.frontend.generation import Completion, Generation
 from ferrule.frontend.guidance import Guidance
@@ -52,6 +53,7 @@ class Intake:
         """For a call from Python that brings none."""
         eos = frozenset(id_ for id_ in text.eos if 0 <= id_ < limits.vocab_size)
         self.prompts = PromptReader(tokenizer, limits)
+        self.adapters = AdapterFinder(config)
         self.chats = Chats(self.prompts)
         self.guidance = Guidance(tokenizer, config.reasoning_parser, limits.vocab_size, eos)
         self._maker = requests.RequestMaker(
@@ -75,6 +77,7 @@ class Intake:
         priorities: Sequence[int],
         tokenization: Tokenization,
         reply_text: Vocabulary | None = None,
+        loras: Sequence[Found | None] = (),
     ) -> list[Generation]:
         """Checks every request before any runs, so that a bad one leaves nothing half begun.
 
@@ -82,10 +85,11 @@ class Intake:
         """
         generations = []
         for index, given in enumerate(prompts):
+            named, adapter = (loras and loras[index]) or (None, None)
             try:
                 prompt = self.prompts.read(given, tokenization)
                 samples = self._maker.make(
-                    prompt, params[index], priorities[index], bool(reply_text)
+                    prompt, params[index], priorities[index], bool(reply_text), adapter
                 )
             except FerruleError as error:
                 place = f"prompt {index}: " if len(prompts) > 1 else ""
@@ -94,5 +98,5 @@ class Intake:
             if text and params[index].skip_special_tokens:
                 text = reply_text or self._plain_text
             completions = [Completion(request, text, names) for request in samples]
-            generations.append(Generation(str(next(self._ids)), prompt, completions))
+            generations.append(Generation(str(next(self._ids)), prompt, completions, named))
         return generations

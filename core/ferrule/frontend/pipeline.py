@@ -2,12 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 
 from ferrule.config import EngineConfig
 from ferrule.discovery import Plugins
 from ferrule.engine.engine import Engine
-from ferrule.errors import describe
+from ferrule.errors import FerruleError, describe
+from ferrule.executor import upkeep
 from ferrule.executor.local import LocalExecutor
 from ferrule.frontend.dispatch import Dispatcher, Inbox
 from ferrule.frontend.generation import Generation
@@ -16,6 +17,7 @@ from ferrule.models.checkpoint import Checkpoint
 from ferrule.outputs import RequestOutput
 from ferrule.phases import phase
 from ferrule.protocol import Finish
+from ferrule.worker.custody import NewWeights
 from ferrule.worker.worker import Worker
 
 
@@ -44,6 +46,10 @@ class Pipeline:
         for request in (request for each in generations for request in each.requests):
             if request.grammar:
                 self.intake.guidance.grammars.prepare(request.grammar)
+            if request.adapter:
+                self.executor.worker.library.prepare(request.adapter)
+        with self._lock:
+            self._check_awake()
         try:
             with self._driving():
                 for generation in generations:
@@ -73,7 +79,26 @@ class Pipeline:
         with self._lock:
             self.engine.scheduler.pool.forget()
 
+    def sleep(self, level: int) -> None:
+        with self._lock:
+            upkeep.sleep(self.engine, self.executor.worker, level)
+            self.engine = Engine(self.config, self.executor)
+            self._dispatcher.close_all(Finish("abort"))
+
+    def wake_up(self, tags: Sequence[str] | None) -> None:
+        with self._lock:
+            upkeep.wake_up(self.executor.worker, tags)
+
+    def update_weights(self, new: NewWeights) -> None:
+        with self._lock:
+            upkeep.update_weights(self.engine, self.executor.worker, new)
+
+    def _check_awake(self) -> None:
+        if obstacle := upkeep.obstacle(self.executor.worker):
+            raise FerruleError(obstacle)
+
     def _step(self) -> None:
+        self._check_awake()
         output = self.engine.step()
         with phase("detokenise"):
             for request_id in self._dispatcher.dispatch(output):

@@ -16,7 +16,7 @@ from ferrule.errors import FerruleError
 from ferrule.frontend.guidance import Guidance
 from ferrule.frontend.prompts import Prompt, check_token_ids
 from ferrule.processors import AdapterLogitsProcessor
-from ferrule.protocol import Grammar, Limits, Request
+from ferrule.protocol import Adapter, Grammar, Limits, Request
 from ferrule.sampling_params import SamplingParams
 from ferrule.tokens.tokenizer import Tokenizer
 
@@ -75,7 +75,12 @@ class RequestMaker:
         self._last_words: tuple[list[str], tuple[tuple[int, ...], ...]] = [], ()
 
     def make(
-        self, prompt: Prompt, given: SamplingParams, priority: int, is_chat: bool
+        self,
+        prompt: Prompt,
+        given: SamplingParams,
+        priority: int,
+        is_chat: bool,
+        adapter: Adapter | None,
     ) -> list[Request]:
         """One request for each of the `n` samples. Several threads may call at once."""
         if checked("priority", priority, int) and self._config.scheduling_policy != "priority":
@@ -101,6 +106,7 @@ class RequestMaker:
                 prompt.cache_salt,
                 Grammar(grammar) if grammar else None,
                 thinking,
+                adapter,
             )
             for index in range(params.n)
         ]

@@ -6,12 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ferrule.checks import checked
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError, describe
 
 _SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-_INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
+# Quantisers that do not write to config.json, and the names that they give their files.
+_QUANTISERS = "quantize_config.json", "quant_config.json"
+_MODELSLIM = "quant_model_description*.json"
+_MODELSLIM_WEIGHTS = "quant_model_weight*"
 _OUTER = {"model_type", "architectures", "text_config", "vision_config", "audio_config"}
 
 
@@ -43,16 +46,30 @@ class Checkpoint:
         name = "generation_config.json"
         return self._read(name) if (self.folder / name).exists() else {}
 
+    @cached_property
+    def quantisation(self) -> dict[str, Any]:
+        """Its quantization_config, wherever that is kept. Empty if it has none."""
+        for path in self.folder.glob(_MODELSLIM):
+            return self._read(path.name) | {"quant_method": "ascend"}
+        found: dict[str, Any] = {}
+        for name in (name for name in _QUANTISERS if (self.folder / name).exists()):
+            found = self._read(name)
+            found.setdefault("quant_method", "awq" if "zero_point" in found else "gptq")
+        for holder in self.settings.get("text_config"), self.settings:
+            for name in "compression_config", "quantization_config":
+                if isinstance(holder, dict) and holder.get(name):
+                    found |= checked(name, holder[name], dict[str, Any])
+        return found
+
     def weight_files(self) -> dict[Path, set[str] | None]:
         """Each file, with the tensors that the index assigns to it if there is one."""
-        if not (self.folder / _INDEX).exists():
-            files: dict[str, set[str] | None] = {_SINGLE: None}
+        name = self._weights_name()
+        if not (path := self.folder / f"{name}.index.json").exists():
+            files: dict[str, set[str] | None] = {name: None}
         else:
-            index = self._read(_INDEX).get("weight_map")
+            index = self._read(path.name).get("weight_map")
             if not isinstance(index, dict) or not all(isinstance(f, str) for f in index.values()):
-                raise FerruleError(
-                    f"{self.folder / _INDEX} has no valid weight_map: fetch it again"
-                )
+                raise FerruleError(f"{path} has no valid weight_map: fetch it again")
             files = {file: {t for t in index if index[t] == file} for file in set(index.values())}
         if not self._local:
             self._download(list(files), revision=self.folder.name)  # the commit of the settings
@@ -62,6 +79,17 @@ class Checkpoint:
                 "in another format, save it as safetensors"
             )
         return {self.folder / file: tensors for file, tensors in sorted(files.items())}
+
+    def _weights_name(self) -> str:
+        """Of the one file, or of the index without its ending."""
+        if self.quantisation.get("quant_method") == "ascend":
+            if not self._local:
+                self._download([_MODELSLIM_WEIGHTS], revision=self.folder.name)
+            for ending in ".safetensors.index.json", ".safetensors":
+                for path in self.folder.glob(_MODELSLIM_WEIGHTS + ending):
+                    return path.name.removesuffix(".index.json")
+        own = Path(f"{self.quantisation.get('model_file_base_name')}.safetensors").name
+        return own if (self.folder / own).exists() else "model.safetensors"
 
     def _read(self, name: str) -> dict[str, Any]:
         path = self.folder / name

@@ -1,22 +1,29 @@
 """The one decoder. A family only says which blocks it has."""
 
+import contextlib
 import copy
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
+import torch
 from torch import Tensor
 
-from ferrule.backend import Step
+from ferrule.backend import Linear, Step, Weights
 from ferrule.config import EngineConfig
-from ferrule.models import weights
+from ferrule.errors import FerruleError
+from ferrule.models import formats, weights
+from ferrule.models.adapted import Adapted
 from ferrule.models.blocks import Block
 from ferrule.models.checkpoint import Checkpoint
 from ferrule.models.choice import Chooser
-from ferrule.models.model import Model, Sizes
+from ferrule.models.model import Model, Sizes, Update
+from ferrule.models.offload import Offload
 from ferrule.models.operation import Operation
+from ferrule.models.quantisation import SPARE
+from ferrule.models.stores import Files, Patched, Random, Store
 from ferrule.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -34,7 +41,9 @@ class Decoder(Model):
     soft_cap: float | None
     """Of the logits."""
     spare: str
-    """A pattern for the names of tensors that checkpoints have and the decoder does not need."""
+    offloaded: list[Operation] = field(default_factory=list)
+    unscaled: dict[Operation, Weights] = field(default_factory=dict)
+    _offload: Offload | None = None
 
     def __post_init__(self) -> None:
         self.embedding.name, self.norm.name, self.head.name = "embedding", "norm", "head"
@@ -42,32 +51,62 @@ class Decoder(Model):
             for name, operation in (each for block in layer for each in block.operations()):
                 operation.name, operation.layer = name, index
 
+    def adapt(self, slots: int, rank: int) -> None:
+        """Gives every projection within a layer room for adapters."""
+        for block in (block for layer in self.layers for block in layer):
+            for name, operation in list(block.operations()):
+                if operation.interface is Linear:
+                    setattr(block, name, Adapted.around(operation, slots, rank))
+        self.adapted = [each for each in self.operations() if isinstance(each, Adapted)]
+
     @property
     def weight_bytes(self) -> int:
-        return sum(weights.weight_bytes(operation.spec) for operation in self._untied())
+        away = [weights.weight_bytes(each.spec) for each in self.offloaded]
+        total = sum(weights.weight_bytes(each.spec) for each in self._untied())
+        return total - sum(away) + 2 * max(away, default=0)
 
     def load(self, config: EngineConfig, checkpoint: Checkpoint, chooser: Chooser) -> None:
-        platform, total = chooser.platform, self.weight_bytes
-        store = weights.open_store(config, checkpoint, platform)
-        with Progress(
-            total=total, desc="Loading", unit="B", unit_scale=True, disable=None, delay=0.5
-        ) as bar:
-            for operation in self._untied():
-                tensors = weights.read_weights(operation, store, platform.device)
-                operation.kernel.load(tensors)
-                if self.tied and operation is self.embedding:
-                    self.head.kernel.load(tensors)
-                bar.update(weights.weight_bytes(operation.spec))
-        if unused := [name for name in store.unused() if not re.search(self.spare, name)]:
+        platform = chooser.platform
+        store = Random(platform) if config.load_format == "dummy" else Files(checkpoint, platform)
+        chooser.equip(formats.settle(self._untied(), store))
+        self._offload = Offload(self.offloaded, platform) if self.offloaded else None
+        self._fill(list(self._untied()), store)
+        if unused := self._unused(store):
             logger.warning(
                 "The model has no use for %d tensors, such as %s.", len(unused), unused[0]
             )
 
+    def stage(self, store: Store) -> Update:
+        changed = [each for each in self._untied() if weights.is_changed(each, store)]
+        for operation in changed:
+            weights.check_finite(operation, store)
+        if isinstance(store, Patched) and (unused := self._unused(store)):
+            raise FerruleError(f"the model has no tensor {unused[0]}: use its checkpoint's names")
+        return Update(set(changed), lambda: self._fill(changed, store))
+
+    def parts(self) -> set[Hashable]:
+        return set(self._untied())
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from self._offload.buffers if self._offload else ()
+        for operation in self.operations():
+            yield from () if operation in self.offloaded else operation.kernel.weights.values()
+
+    def outline(self) -> dict[str, object]:
+        outline: dict[str, object] = {"tied embeddings": self.tied, "soft cap": self.soft_cap}
+        for each in self.operations():
+            place = each.name if each.layer is None else f"layer {each.layer}'s {each.name}"
+            outline[place] = weights.unquantised(each.spec), each.rope
+        return outline
+
     def __call__(self, token_ids: Tensor, steps: Sequence[Step]) -> Tensor:
-        x = self.embedding(token_ids)
-        for layer in self.layers:
-            for block in layer:
-                x = block(x, steps)
+        for each in self.adapted:
+            each.adapters = steps[0].adapters
+        with self._offload.fetching() if self._offload else contextlib.nullcontext():
+            x = self.embedding(token_ids)
+            for layer in self.layers:
+                for block in layer:
+                    x = block(x, steps)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -87,9 +126,41 @@ class Decoder(Model):
         short.layers = list(kinds.values())
         return short
 
+    def _fill(self, operations: list[Operation], store: Store) -> None:
+        total = sum(weights.weight_bytes(each.spec) for each in operations)
+        with Progress(
+            total=total, desc="Loading", unit="B", unit_scale=True, disable=None, delay=0.5
+        ) as bar:
+            for operation in operations:
+                self._load(operation, weights.read_weights(operation, store))
+                bar.update(weights.weight_bytes(operation.spec))
+
+    def _load(self, operation: Operation, tensors: Weights) -> None:
+        self.unscaled.pop(operation, None)
+        if (
+            shape := operation.spec.weight_shapes.get("cache_scales")
+        ) and "cache_scales" not in tensors:
+            self.unscaled[operation] = {name: x.clone() for name, x in tensors.items()}
+            tensors["cache_scales"] = torch.ones(shape, device=operation.kernel.platform.device)
+        operation.kernel.load(tensors)
+        if self.tied and operation is self.embedding:
+            self.head.kernel.load(tensors)
+        if self._offload and operation in self.offloaded:
+            self._offload.store(operation)
+
+    def _unused(self, store: Store) -> list[str]:
+        """A quantiser may add biases and scales, and to pass over one would be wrong."""
+        unused = [x for x in store.unused() if not re.search(f"{self.spare}|{SPARE}", x)]
+        if not store.scheme:
+            return unused
+        for name in (x for x in unused if x.endswith((".bias", ".scales"))):
+            if store.tensor(name).any():
+                raise FerruleError(f"{store.title} has {name}, which is not supported")
+        return [name for name in unused if name not in store.used]
+
     def _untied(self) -> Iterator[Operation]:
         return (each for each in self.operations() if not (self.tied and each is self.head))
 
 
 def _operations(layer: Sequence[Block]) -> list[Operation]:
-    return [operation for block in layer for _, operation in block.operations()]
+    return [part for block in layer for _, each in block.operations() for part in each.parts()]

@@ -1,17 +1,19 @@
 """A model as the worker sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ferrule.backend import Step
+from ferrule.backend import Step, Weights
 from ferrule.config import EngineConfig
+from ferrule.models.adapted import Adapted
 from ferrule.models.checkpoint import Checkpoint
 from ferrule.models.choice import Chooser
 from ferrule.models.operation import Operation
+from ferrule.models.stores import Store
 
 
 class Sizes(NamedTuple):
@@ -30,6 +32,11 @@ class Sample(NamedTuple):
     logits: Tensor
 
 
+class Update(NamedTuple):
+    parts: set[Hashable]
+    apply: Callable[[], None]
+
+
 class Model(ABC):
     sizes: Sizes
     capturable = True
@@ -38,14 +45,36 @@ class Model(ABC):
     """What `ferrule doctor` should say of it."""
     sample: Sample | None = None
     """If there is one, the model is not trusted until its kernels have reproduced it."""
+    adapted: Sequence[Adapted] = ()
+    unscaled: Mapping[Operation, Weights] = {}
+    """The attention whose cache scales have to be measured, with its other weights."""
+    spare = "$^"
+    """A pattern for the names of tensors that checkpoints have and the model does not need."""
 
     @property
     @abstractmethod
-    def weight_bytes(self) -> int: ...
+    def weight_bytes(self) -> int:
+        """On the device."""
 
     @abstractmethod
     def load(self, config: EngineConfig, checkpoint: Checkpoint, chooser: Chooser) -> None:
         """Fills its kernels. It equips any operations that come to light only now."""
+
+    @abstractmethod
+    def stage(self, store: Store) -> Update:
+        """Checks new weights, which can then replace those that it has loaded, in place."""
+
+    @abstractmethod
+    def parts(self) -> set[Hashable]:
+        """All that an update can replace."""
+
+    @abstractmethod
+    def tensors(self) -> Iterator[Tensor]:
+        """Those on the device that hold its weights."""
+
+    @abstractmethod
+    def outline(self) -> dict[str, object]:
+        """All that decides its mathematics, apart from the weights."""
 
     @abstractmethod
     def __call__(self, token_ids: Tensor, steps: Sequence[Step]) -> Tensor:

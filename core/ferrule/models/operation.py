@@ -1,6 +1,6 @@
 """One call of a model: its spec, where its weights come from, and in time its kernel."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,6 +21,12 @@ class Source(NamedTuple):
     """For a checkpoint that has no tensor of the first name."""
     tied: bool = False
     """The names are instead those under which one tensor may be saved."""
+    transposed: bool = False
+    """A matrix is saved as [inputs, outputs], though `shape` has them the usual way round."""
+    rows: Sequence[int] | None = None
+    """Those of a matrix to take, in this order. Unlike `convert`, it leaves one quantised."""
+    heights: Sequence[int] | None = None
+    """The rows of each tensor, if they differ. An adapter may have only some of them."""
 
 
 @dataclass(eq=False)
@@ -45,6 +51,9 @@ class Operation:
 
     def use(self, kernel: Any) -> None:
         self.kernel = self.run = kernel
+
+    def parts(self) -> "Iterator[Operation]":
+        yield self
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         return self.run(*arguments, **named)

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
-from ferrule.checks import checked, read_record
+from ferrule.checks import checked, read_declared
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
+from ferrule.models import formats
 from ferrule.models.checkpoint import Checkpoint
 from ferrule.models.families import FAMILIES, Dense
 from ferrule.models.model import Model
+from ferrule.models.offload import spread
+from ferrule.models.quantisation import scheme_of
 
 # Checkpoints with a vision tower, of which the text model runs.
 WRAPPERS = {"gemma3": "gemma3_text", "llama4": "llama4_text"}
@@ -29,7 +32,12 @@ def open_model(
         name, settings = _text_model(checkpoint.settings)
         family = {**FAMILIES, **added}.get(name)
         if family and config.model_impl != "transformers":
-            return read_family(family, settings, dtype).decoder()
+            decoder = read_declared(family, settings, dtype=dtype).decoder()
+            formats.plan(decoder.operations(), config, scheme_of(checkpoint))
+            if config.enable_lora:
+                decoder.adapt(config.max_loras, config.max_lora_rank)
+            decoder.offloaded = spread(decoder.operations(), config.cpu_offload_gb * 2**30)
+            return decoder
         if config.model_impl in ("ferrule", "vllm"):
             raise FerruleError(
                 f"no family has model_type {name!r}, so only transformers' modules can run it"
@@ -58,16 +66,6 @@ def _text_model(settings: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     generates = heads == [name] or any(head.endswith(_HEADS) for head in heads)
     if not generates or settings.get("is_causal") is False or settings.get("is_encoder_decoder"):
         raise FerruleError(f"{heads[0]} is not a causal language model, so it cannot generate")
-    if settings.get("quantization_config"):
-        raise FerruleError("quantization_config is not supported: use an unquantised checkpoint")
     if name in WRAPPERS:
         return WRAPPERS[name], checked("text_config", settings.get("text_config"), dict[str, Any])
     return name, settings
-
-
-def read_family(family: type[Dense], settings: dict[str, Any], dtype: torch.dtype) -> Dense:
-    for name, values in family.fixed.items():
-        if (value := settings.get(name)) is not None and value not in values:
-            raise FerruleError(f"{name}={value!r} is not supported for this family")
-    renamed = {ours: settings[name] for name, ours in family.aliases.items() if name in settings}
-    return read_record(family, renamed | settings | {"dtype": dtype, "settings": settings})

@@ -50,7 +50,7 @@ def _compare(
         for reference in judge.references:
             reference.fill(slot, down, up)
 
-    def arguments(slots: list[int] | None, rows: int) -> list[object]:
+    def arguments(slots: list[int] | None, rows: int) -> list[Any]:
         size = rows, spec.in_features
         x = unnormed(*size, dtype) if spec.norm else random(*size, dtype=dtype)
         residual = [random(rows, spec.out_features, dtype=dtype)] * spec.residual

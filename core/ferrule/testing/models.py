@@ -128,6 +128,7 @@ def random_checkpoint(model: Model) -> dict[str, Tensor]:
                 stack = random_weight(
                     role, source.shape or shape, operation.spec.weight_dtype(role)
                 )
+                stack = stack.mT.contiguous() if source.transposed else stack
                 # The loader stacks the parts again, so it does not matter where they are cut.
                 parts = (part.clone() for part in stack.tensor_split(len(names)))
                 tensors.update(zip(names, parts, strict=True))

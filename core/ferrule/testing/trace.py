@@ -11,6 +11,7 @@ from ferrule.discovery import Plugins
 from ferrule.models import weights
 from ferrule.models.checkpoint import Checkpoint
 from ferrule.models.operation import Operation
+from ferrule.models.stores import Files
 from ferrule.testing.moe import judge_routing
 from ferrule.testing.numerics import HOST, Judge, error
 from ferrule.testing.report import Report
@@ -40,7 +41,7 @@ def check_model(platform: Platform, model: str, **options: Any) -> Report:
     config = EngineConfig.from_options(model=model, model_impl="ferrule", **options)
     checkpoint, report = Checkpoint(config), Report()
     worker = Worker(config, checkpoint, platform, Plugins().families())
-    decoder, files = worker.model, weights.Files(checkpoint)
+    decoder, files = worker.model, Files(checkpoint, HOST)
     tokenizer = load_tokenizer(config, checkpoint.folder, checkpoint.settings["model_type"])
     prompt = tokenizer.encode(_PROMPT)
     decoder.load(config, checkpoint, worker.chooser)
@@ -54,7 +55,7 @@ def check_model(platform: Platform, model: str, **options: Any) -> Report:
 
     for operation, made in calls.items():
         # From the checkpoint again, since the kernel has packed its own.
-        unpacked = weights.read_weights(operation, files, HOST.device)
+        unpacked = weights.read_weights(operation, files)
         kernel = type(operation.kernel)
         judge = Judge(reference_for(kernel, operation.interface), operation.spec, unpacked)
         equip(steps, operation, judge.references)

@@ -86,6 +86,12 @@ class Cache:
             else:
                 each.kernel.blocks = parts[i % len(parts)].view(num_blocks, -1).view(torch.float32)
 
+    def free(self) -> None:
+        for each in self._paged:
+            each.kernel.cache, each.kernel.rope = (), None
+        for each in self._recurrent:
+            each.kernel.blocks = None
+
     def _state_group(self, index: int, planes: list[int]) -> CacheGroup:
         """`planes` are the bytes of a block in each tensor of the lenders' caches."""
         count, words = len(self._recurrent), max(op.kernel.state_size for op in self._recurrent)

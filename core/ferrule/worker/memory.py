@@ -1,12 +1,23 @@
 """Divides the device's memory between the weights, the work of a step and the KV cache."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 
 import torch
 
-from ferrule.backend import ExpertsSpec, LatentSpec, LinearSpec, Platform, RecurrentSpec, Spec
+from ferrule.backend import (
+    ExpertsSpec,
+    LatentSpec,
+    LinearSpec,
+    LoraSpec,
+    MatrixSpec,
+    Platform,
+    RecurrentSpec,
+    Spec,
+)
 from ferrule.config import EngineConfig
-from ferrule.errors import FerruleError
+from ferrule.errors import FerruleError, describe
 from ferrule.models.model import Model
 from ferrule.worker import prompt_scores, sampling
 
@@ -18,10 +29,17 @@ def in_units(num_bytes: float) -> str:
     return f"{num_bytes / unit:.2f} {name}" if num_bytes >= 2**20 else f"{num_bytes:.0f} bytes"
 
 
-def ran_out(error: Exception) -> bool:
-    """The CPU's allocator has no error class of its own."""
-    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return typed or "can't allocate memory" in str(error)
+@contextlib.contextmanager
+def running_out(doing: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not (typed or "can't allocate memory" in str(error)):  # the CPU's has no class
+            raise
+        raise FerruleError(
+            f"the device ran out of memory while {doing}: {remedy} ({describe(error)})"
+        ) from None
 
 
 def working_bytes(model: Model, max_tokens: int, max_requests: int) -> int:
@@ -35,7 +53,14 @@ def working_bytes(model: Model, max_tokens: int, max_requests: int) -> int:
     )
     logits = max(max_requests, prompt_scores.SLICE) * sizes.vocab_size * 4
     tables = max_requests * sizes.vocab_size * sampling.BYTES_A_TOKEN
-    return activations + 4 * logits + tables
+    return activations + 4 * logits + tables + max(_widened(op.spec) for op in model.operations())
+
+
+def _widened(spec: Spec) -> int:
+    """The bytes that a kernel may take to widen one matrix."""
+    if not (isinstance(spec, MatrixSpec) and spec.format):
+        return 0
+    return 8 * max(shape[-2] * shape[-1] for shape in spec.matrices.values())
 
 
 def _numbers(spec: Spec) -> int:
@@ -43,6 +68,8 @@ def _numbers(spec: Spec) -> int:
     match spec:
         case LinearSpec():
             return 4 * spec.out_features
+        case LoraSpec():
+            return 4 * spec.product_width + 2 * spec.slots * spec.rank
         case ExpertsSpec():
             return spec.top_k * (4 * spec.inner + 3 * spec.width)
         case LatentSpec():
@@ -64,7 +91,7 @@ class Budget:
         if num_bytes > self._free:
             raise FerruleError(
                 f"the weights take {in_units(num_bytes)}, but only {in_units(self._free)} "
-                "of memory is free: free some, or use a smaller model or dtype"
+                "of memory is free: free some, or use quantization or cpu_offload_gb"
             )
 
     def cache_bytes(self, weights: int, working: int) -> int:

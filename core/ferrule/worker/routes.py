@@ -1,7 +1,7 @@
 """A record of the experts that each token was sent to, for `enable_return_routed_experts`."""
 
-import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -32,7 +32,8 @@ class RouteLog:
         self._step = torch.full((max_tokens, *size), -1, dtype=torch.int32, device=platform.device)
         for operation, spec in mixtures.items():
             log = self._step[:, operation.layer, : spec.top_k]
-            operation.run = functools.partial(_logged, operation.run, log)
+            earlier = operation.run  # it may be the log of a runner that has gone to sleep
+            operation.run = _Logged(earlier.run if isinstance(earlier, _Logged) else earlier, log)
         self._batch, self._pinned = batch, platform.pin_memory
         self._request_ids: dict[int, int] = {}
         self._by_slot = None
@@ -62,8 +63,11 @@ class RouteLog:
         return finish
 
 
-def _logged(
-    run: Callable[..., Tensor], log: Tensor, x: Tensor, ids: Tensor, *rest: Tensor
-) -> Tensor:
-    log[: len(ids)] = ids
-    return run(x, ids, *rest)
+@dataclass
+class _Logged:
+    run: Callable[..., Tensor]
+    log: Tensor
+
+    def __call__(self, x: Tensor, ids: Tensor, *rest: Tensor) -> Tensor:
+        self.log[: len(ids)] = ids
+        return self.run(x, ids, *rest)

@@ -38,6 +38,8 @@ class Runner:
         with phase("prepare"):
             self._batch.update(plan)
             segments.state.update(plan)
+            if segments.staging.slots:
+                segments.staging.slots.update(plan)
             self._guides.update(plan)
             errors, spans = self._editors.update(plan), self._prompts.spans(plan)
             rows, shape = self._batch.sampling_rows(plan), self._batch.shape(plan)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ferrule.backend import Ints, Layout, Platform, Shape, Step
+from ferrule.backend import Adapters, Ints, Layout, Platform, Shape, Step
 from ferrule.protocol import StepPlan
+from ferrule.worker.adapters import Slots
 from ferrule.worker.batch import Batch, Lane
 from ferrule.worker.cache import Cache
 from ferrule.worker.sampling import Needs, SamplingState, Word
@@ -60,9 +61,10 @@ class Staging:
         cache: Cache,
         platform: Platform,
         largest: Shape,
+        slots: Slots | None = None,
     ) -> None:
         self._batch, self._sampling, self._cache = batch, sampling, cache
-        self._platform = platform
+        self._platform, self.slots = platform, slots
         self._start = _aligned(batch.spare_row + 1)
         self._host = np.zeros(self._start + self._capacity(largest), np.int32)
         self._device = torch.zeros(len(self._host), dtype=torch.int32, device=self._platform.device)
@@ -90,6 +92,8 @@ class Staging:
             host["rows"], step.host.lengths, host["sampling"][:, : len(host["rows"])]
         )
         host["last_tokens"][:] = step.host.query_starts[1:] - 1
+        if self.slots:
+            self.slots.write(plan, [host["adapters", name] for name in Adapters._fields])
 
         host["places"][:decodes] = plan.rows[:decodes]
         host["places"][decodes:] = self._start + np.arange(step.shape.tokens - decodes)
@@ -122,6 +126,9 @@ class Staging:
 
         sampling = self._sampling.view(device["sampling"][:, : shape.requests], needs)
         lanes = {view.lane: Layout(**layout(host, view.lane)) for view in self._cache.views}
+        adapters = None
+        if self.slots:
+            adapters = Adapters(*(device["adapters", name] for name in Adapters._fields))
         steps = [
             Step(
                 **layout(device, view.lane),
@@ -130,6 +137,7 @@ class Staging:
                 plan=device["plan", view.plan],
                 sampling=sampling,
                 real_tokens=device["real_tokens"],
+                adapters=adapters,
             )
             for view in self._cache.views
         ]
@@ -153,6 +161,9 @@ class Staging:
             parts["block_table", lane] = (requests, self._batch.columns(lane[0], shape.context))
         for i, (kernel, _) in enumerate(self._cache.planners):
             parts["plan", i] = (kernel.plan_size(shape),)
+        if self.slots:
+            sizes = tokens, tokens, self.slots.number + 1
+            parts |= {("adapters", x): (n,) for x, n in zip(Adapters._fields, sizes, strict=True)}
         return parts
 
     def _capacity(self, largest: Shape) -> int:

@@ -1,38 +1,33 @@
-"""Starts one device: kernels, weights, cache, and a runner over them."""
+"""One device: its kernels and weights, and a runner over them."""
 
-import dataclasses
-import logging
+import functools
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from ferrule.backend import Platform, Sampler, SamplerSpec, Shape
+from ferrule.backend import Platform, Sampler, SamplerSpec
 from ferrule.config import EngineConfig
-from ferrule.errors import FerruleError, describe
+from ferrule.errors import FerruleError
 from ferrule.models.checkpoint import Checkpoint
 from ferrule.models.choice import Chooser
 from ferrule.models.families import Dense
 from ferrule.models.registry import open_model
 from ferrule.processors import AdapterLogitsProcessor
-from ferrule.protocol import Limits, longest_request
+from ferrule.protocol import Limits
 from ferrule.worker import memory
-from ferrule.worker.batch import Batch
-from ferrule.worker.cache import Cache
-from ferrule.worker.edits import Editors
-from ferrule.worker.graphs import Graphs
-from ferrule.worker.routes import RouteLog
+from ferrule.worker.adapters import Library
+from ferrule.worker.assembly import Assembly
+from ferrule.worker.calibration import calibrate
+from ferrule.worker.custody import Custody, NewWeights, Staged
 from ferrule.worker.runner import Runner
-from ferrule.worker.sampling import Needs, SamplingState
-from ferrule.worker.segments import Segments
-from ferrule.worker.shapes import Shapes, round_up
-from ferrule.worker.staging import Staging
 from ferrule.worker.vetting import vet
-
-logger = logging.getLogger(__name__)
 
 
 class Worker:
     """Making one chooses the kernels, and `start` loads them."""
+
+    runner: Runner | None = None
+    """With the cache and the graphs. There is none while it sleeps."""
 
     def __init__(
         self,
@@ -42,7 +37,8 @@ class Worker:
         families: Mapping[str, type[Dense]] | None = None,
     ) -> None:
         self.config, self.checkpoint, self.platform = config, checkpoint, platform
-        self.model = open_model(config, checkpoint, platform.dtypes, families or {})
+        opener = functools.partial(open_model, config, dtypes=platform.dtypes, added=families or {})
+        self.model = opener(checkpoint)
         sizes = self.model.sizes
         if (config.max_model_len or 0) > sizes.max_length:
             raise FerruleError(
@@ -55,97 +51,59 @@ class Worker:
             dtype=sizes.dtype, vocab_size=sizes.vocab_size, logprobs_mode=config.logprobs_mode
         )
         self.sampler = self.chooser.build("sampler", Sampler, sampling)
+        self.custody = Custody(config, checkpoint, self.model, platform, opener)
+        self.library = Library(config, self.model, platform)
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self.runner is None or self.custody.is_away
 
     @torch.inference_mode()
-    def start(self, processors: Sequence[type[AdapterLogitsProcessor]]) -> tuple[Runner, Limits]:
-        try:
-            return self._start(processors)
-        except (MemoryError, RuntimeError) as error:
-            if not memory.ran_out(error):
-                raise
-            raise FerruleError(
-                "the device ran out of memory while starting: free some, or lower "
-                f"gpu_memory_utilization or kv_cache_memory_bytes ({describe(error)})"
-            ) from None
-
-    def _start(self, processors: Sequence[type[AdapterLogitsProcessor]]) -> tuple[Runner, Limits]:
+    def start(self, processors: Sequence[type[AdapterLogitsProcessor]]) -> Limits:
         config, platform, model = self.config, self.platform, self.model
-        budget = memory.Budget(config, platform)
-        budget.check_weights(model.weight_bytes)
-        model.load(config, self.checkpoint, self.chooser)
-        vet(model, self.checkpoint.name, platform)
+        remedy = "free some, or lower gpu_memory_utilization or kv_cache_memory_bytes"
+        with memory.running_out("starting", remedy):
+            budget = memory.Budget(config, platform)
+            budget.check_weights(model.weight_bytes)
+            model.load(config, self.checkpoint, self.chooser)
+            vet(model, self.checkpoint.name, platform)
+            calibrate(model, platform)
+            graphs = self.chooser.capturable and model.capturable and not config.enforce_eager
+            self._assembly = Assembly(config, model, self.sampler, processors, budget, graphs)
+            self.runner = self._assembly.runner()
+        return self._assembly.limits
 
-        max_tokens = config.max_num_batched_tokens or platform.max_num_batched_tokens
-        max_requests = config.max_num_seqs or platform.max_num_seqs
-        use_graphs = self.chooser.capturable and model.capturable and not config.enforce_eager
-        backend = platform.graph_backend() if use_graphs else None
-        max_padded = round_up(min(backend.max_tokens, max_tokens + max_requests)) if backend else 0
-        cache = Cache(model.operations())
-        padding_blocks = cache.padding_blocks(max_padded)
-        working = memory.working_bytes(model, max_tokens + max_padded, max_requests)
-        room = budget.cache_bytes(model.weight_bytes, working + padding_blocks * cache.block_bytes)
-        limits = self._limits(
-            cache, cache.num_blocks(room, padding_blocks), max_tokens, max_requests
-        )
-        shapes = Shapes(max_padded, max_requests, limits.max_model_len)
-        cache.allocate(limits.num_blocks + padding_blocks, shapes.max_context, limits.max_model_len)
+    @torch.inference_mode()
+    def sleep(self, keep_weights: bool) -> None:
+        self.platform.module.synchronize(self.platform.device)
+        if not self.custody.is_away:
+            with memory.running_out("going to sleep", "free some on the host, or use level 2"):
+                self.custody.put_away(keep_weights)
+        self.runner = None
+        self._assembly.cache.free()
+        self.platform.release_memory()
 
-        batch = Batch(limits, shapes.max_context, padding_blocks)
-        state, largest = SamplingState(limits, platform.device), shapes.largest(max_tokens)
-        staging = Staging(batch, state, cache, platform, largest)
-        editors = Editors([cls(config, platform.device, platform.pin_memory) for cls in processors])
-        size, dtype = (largest.requests, model.sizes.width), model.sizes.dtype
-        handover = torch.empty(size, dtype=dtype, device=platform.device)
-        segments = Segments(model, self.sampler, staging, state, handover)
-        routes = None
-        if config.enable_return_routed_experts:
-            routes = RouteLog(model, batch, limits, largest.tokens, platform)
-        runner = Runner(segments, batch, Graphs(backend, shapes, segments), editors, routes)
-        if backend:
-            self._warm_up(runner, shapes.every())
-        return runner, limits
+    @torch.inference_mode()
+    def wake_up(self, weights: bool, cache: bool) -> None:
+        """The cache comes only after the weights. After an error it can be called again."""
+        with memory.running_out("waking up", "free what it had before it slept"):
+            if weights:
+                self.custody.bring_back()
+            if cache and self.runner is None:
+                if self.custody.is_away:
+                    raise FerruleError("the weights must wake before kv_cache, or with it", "tags")
+                self.custody.restore()
+                self.runner = self._assembly.runner()
 
-    def _limits(self, cache: Cache, num_blocks: int, max_tokens: int, max_requests: int) -> Limits:
-        config, sizes, size = self.config, self.model.sizes, cache.block_size
-        fitting = longest_request(cache.groups, num_blocks, size, max_tokens, sizes.max_length)
-        max_model_len = memory.fit_context(config.max_model_len, sizes.default_length, fitting)
-        if sizes.default_length < sizes.max_length:
-            logger.warning(
-                "For a max_model_len over %d, the model has other RoPE factors, which then apply "
-                "to short requests too. It is %d now, and may be up to %d.",
-                *(sizes.default_length, max_model_len, sizes.max_length),
-            )
-        logger.info(
-            "%s on %s: %s of weights, and a KV cache of %d tokens.",
-            *(config.model, self.platform.name, memory.in_units(self.model.weight_bytes)),
-            num_blocks * size,
-        )
-        return Limits(
-            sizes.vocab_size,
-            max_model_len,
-            max_requests,
-            max_tokens,
-            size,
-            num_blocks,
-            cache.groups,
-        )
+    @torch.inference_mode()
+    def stage(self, new: NewWeights) -> Staged:
+        self.platform.module.synchronize(self.platform.device)
+        with memory.running_out("reading new weights", "lower gpu_memory_utilization, or sleep"):
+            return self.custody.stage(new)
 
-    def _warm_up(self, runner: Runner, shapes: list[Shape]) -> None:
-        """Compiles every kernel now, side by side, rather than each when a request needs it."""
-        staging = runner.segments.staging
-        everything = Needs(filters=True, adjustments=True, num_logprobs=1)
-        if (compiling := self.platform.compiling()) is None:
-            return
-        short = dataclasses.replace(runner.segments, model=self.model.abridged())
-        with compiling:
-            for i, shape in enumerate(shapes):
-                # The sampler's kernels do not depend on the shape, so the variants take turns.
-                frame = staging.frame(shape, Needs(bool(i & 1), bool(i & 2), 1 if i & 4 else None))
-                staging.upload(frame)  # any reference among the kernels really runs
-                logits = short.model.logits(short.body(frame))
-                short.sampler(logits, frame.step.sampling)
-            words = -(-logits.shape[1] // 32)
-            short.sampler.restrict(logits, logits.new_zeros(len(logits), words, dtype=torch.int32))
-        # Graphs share their memory, so the smaller ones can reuse what the largest has claimed.
-        if largest := runner.graphs.pad(shapes[0]):
-            runner.graphs.whole(staging.frame(largest, everything))
+    @torch.inference_mode()
+    def update(self, staged: Staged) -> None:
+        if self.runner and (slots := self.runner.segments.staging.slots):
+            slots.forget()
+        with memory.running_out("loading new weights", "lower gpu_memory_utilization, or sleep"):
+            self.custody.apply(staged)

@@ -37,6 +37,12 @@ SOURCES = {
     },
 }
 """Rows of the family table, with sizes that groups divide. gpt_oss is for mxfp4, and only it."""
+CASES = [
+    *[(name, row) for name in FORMATS if name != "mxfp4" for row in ("qwen2", "qwen3_moe")],
+    *[(name, "deepseek_v3") for name in FORMATS if "block" in name or "modelslim" in name],
+    *[(name, "phi3") for name in ("awq", "gptq", "fp8-tensor-static", "ct-w4a16")],
+    ("mxfp4", "gpt_oss"),
+]
 
 
 class Pair(NamedTuple):

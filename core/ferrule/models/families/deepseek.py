@@ -70,7 +70,9 @@ class Deepseek(Dense, kw_only=True):
             "up": Source((path(layer, "self_attn.kv_b_proj.weight"),)),
         }
         return Latent(
-            self.mixer_input(layer, len(rows), modules, rows=rows),
+            self.mixer_input(
+                layer, len(rows), modules, rows=rows, heights=(first, len(rows) - first)
+            ),
             q_up,
             Operation(LatentAttention, spec, sources, self.rope(layer)),
             self.attention_output(layer, self.v_head_dim),

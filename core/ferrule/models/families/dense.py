@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
-from torch import Tensor
 
 from ferrule import backend
 from ferrule.backend import AttentionSpec, EmbeddingSpec, LinearSpec, NormSpec
@@ -81,7 +80,7 @@ class Dense(msgspec.Struct, kw_only=True):
         )
         if self.tie_word_embeddings:
             table = Source(table.names + head.sources["weight"].names, tied=True)
-            head.sources = {"weight": table}
+            head.sources = {**head.sources, "weight": table}
         drafts = rf"|layers\.{count}\." if self.settings.get("num_nextn_predict_layers") else ""
         return Decoder(
             sizes=Sizes(self.dtype, self.vocab_size, width, count, longest, min(default, longest)),
@@ -122,6 +121,7 @@ class Dense(msgspec.Struct, kw_only=True):
         gains = (self.gain(path(layer, name), order) for name in self.names.qk_norms)
         sources = dict(zip(("q_norm", "k_norm"), gains, strict=True))
         sources["sinks"] = Source((path(layer, "self_attn.sinks"),))
+        sources["cache_scales"] = Source((path(layer, "self_attn"),), rows=order)
         spec = self.attention_spec(layer)
         return Operation(backend.AttentionBackend, spec, sources, self.rope(layer))
 
@@ -131,8 +131,10 @@ class Dense(msgspec.Struct, kw_only=True):
         outputs, rows = turned + self.kv_heads * size, None
         if order != sorted(order):
             rows = [*each_head(range(0, turned, size), order), *range(turned, outputs)]
+        kv, names = self.kv_heads * size, self.names.qkv
+        heights = (outputs - 2 * kv, kv, kv) if len(names) == 3 else None
         bias = "qkv_bias" in self.features()
-        return self.mixer_input(layer, outputs, self.names.qkv, rows=rows, bias=bias)
+        return self.mixer_input(layer, outputs, names, rows=rows, heights=heights, bias=bias)
 
     def attention_output(self, layer: int, head_size: int | None = None) -> Operation:
         inputs = self.num_attention_heads * (head_size or self.head_size)
@@ -203,19 +205,15 @@ class Dense(msgspec.Struct, kw_only=True):
         norm: str = "",
         post_norm: str = "",
         rows: Sequence[int] | None = None,
-        saved_rows: int | None = None,
+        heights: Sequence[int] | None = None,
         **features: Any,
     ) -> Operation:
-        """Stacks the modules' weights, and of their `saved_rows` takes `rows` in that order."""
+        """Stacks the modules' weights, of these `heights`, and takes `rows` in that order."""
 
-        def stack(kind: str, *columns: int) -> Source:
+        def stack(kind: str, columns: int) -> Source:
             names = tuple(f"{module}.{kind}" for module in modules)
-            if rows is None:
-                return Source(names)
-            return Source(names, take, (saved_rows or len(rows), *columns))
-
-        def take(x: Tensor) -> Tensor:
-            return x[list(rows or ())]
+            shape = (sum(heights or [len(rows)]), columns) if rows else None
+            return Source(names, shape=shape, rows=rows, heights=heights)
 
         spec = LinearSpec(
             dtype=self.dtype,
@@ -225,7 +223,7 @@ class Dense(msgspec.Struct, kw_only=True):
             post_norm=self.norm(outputs) if post_norm else None,
             **features,
         )
-        sources = {"weight": stack("weight", inputs), "bias": stack("bias")}
+        sources = {"weight": stack("weight", inputs), "bias": stack("bias", 1)}
         gains = {"norm_weight": self.gain(norm), "post_norm_weight": self.gain(post_norm)}
         return Operation(backend.Linear, spec, sources | gains)
 

@@ -2,9 +2,6 @@
 
 import dataclasses
 
-import torch
-from torch import Tensor
-
 from ferrule.backend import AttentionSpec, Clamp
 from ferrule.checks import Positive
 from ferrule.models.blocks import Block
@@ -44,9 +41,10 @@ class GptOss(Dense, kw_only=True):
     def mlp(self, layer: int) -> Block:
         sizes = self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
         module = path(layer, "mlp.experts")
-        sources = transposed(module, self.hidden_size, sizes)
-        sources["gate_up"] = sources["gate_up"]._replace(convert=lambda x: _halves(x.mT))
-        sources["gate_up_bias"] = Source((f"{module}.gate_up_proj_bias",), _halves)
+        sources, width = transposed(module), 2 * self.intermediate_size
+        halves = [*range(0, width, 2), *range(1, width, 2)]  # each gate is saved beside its value
+        sources["gate_up"] = sources["gate_up"]._replace(rows=halves)
+        sources["gate_up_bias"] = Source((f"{module}.gate_up_proj_bias",), lambda x: x[:, halves])
         sources["down_bias"] = Source((f"{module}.down_proj_bias",))
         return mixture(
             *(self, layer, sizes, MixtureNames(router=("mlp.router",))),
@@ -55,8 +53,3 @@ class GptOss(Dense, kw_only=True):
             bias=True,
             renormalise=True,
         )
-
-
-def _halves(x: Tensor) -> Tensor:
-    """In the checkpoint, each gate stands beside its value."""
-    return torch.cat([x[:, ::2], x[:, 1::2]], dim=1)

@@ -15,7 +15,11 @@ from ferrule.models.families.sparse import ExpertCount, MixtureNames, mixture, t
 from ferrule.models.operation import Operation, Source
 from ferrule.models.rope import Rope
 
-_MIXTURE = MixtureNames(router=("feed_forward.router",), shared="feed_forward.shared_expert")
+_MIXTURE = MixtureNames(
+    router=("feed_forward.router",),
+    experts="feed_forward.experts",
+    shared="feed_forward.shared_expert",
+)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -102,7 +106,7 @@ class Llama4(Dense, kw_only=True):
         return mixture(
             *(self, layer, sizes, _MIXTURE),
             shared=self.intermediate_size,
-            stacked=transposed(path(layer, "feed_forward.experts"), self.hidden_size, sizes),
+            stacked=transposed(path(layer, _MIXTURE.experts)),
             expert_features={"weights_input": True},
             sigmoid=True,
         )

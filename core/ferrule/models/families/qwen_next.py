@@ -50,15 +50,15 @@ class Qwen3Next(Qwen3Moe, kw_only=True):
         rows = [*turned, *range(q + kv, q + 2 * kv)]
         gates = each_head(range(size, q, 2 * size), range(size))
 
-        def take(rows: list[int], modules: tuple[str, ...], saved: int) -> Operation:
-            more = {"rows": rows, "saved_rows": saved, "bias": self.attention_bias}
-            return self.mixer_input(layer, len(rows), modules, **more)
+        def take(rows: list[int], *heights: int) -> Operation:
+            more = {"rows": rows, "heights": heights, "bias": self.attention_bias}
+            return self.mixer_input(layer, len(rows), self.names.qkv[: len(heights)], **more)
 
         return Attention(
-            take(rows, self.names.qkv, q + 2 * kv),
+            take(rows, q, kv, kv),
             self.attention(layer),
             self.attention_output(layer),
-            out_gate=take(gates, self.names.qkv[:1], q),
+            out_gate=take(gates, q),
         )
 
     def _delta(self, layer: int) -> Block:
@@ -90,7 +90,9 @@ class Qwen3Next(Qwen3Moe, kw_only=True):
         sources = {role: Source((path(layer, f"linear_attn.{x}"),)) for role, x in saved.items()}
         modules = "linear_attn.in_proj_qkvz", "linear_attn.in_proj_ba"
         return Recurrence(
-            self.mixer_input(layer, len(rows), modules, rows=rows),
+            self.mixer_input(
+                layer, len(rows), modules, rows=rows, heights=(len(first), len(second))
+            ),
             Operation(Recurrent, spec, sources),
             self.output(layer, heads * spec.value_size, "linear_attn.out_proj"),
         )

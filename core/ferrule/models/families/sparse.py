@@ -60,7 +60,7 @@ def mixture(
     sources["correction"] = either(layer, names.correction)
     block = Mixture(
         Operation(backend.Router, router, sources),
-        Operation(backend.Experts, experts, stacked or _apart(layer, count, names)),
+        Operation(backend.Experts, experts, _experts(layer, count, names, stacked or {})),
     )
     if shared:
         *gate_up, down = (f"{names.shared}.{product}" for product in names.products)
@@ -86,18 +86,25 @@ def groups_of(count: int | None, kept: int | None, best: int) -> Groups | None:
     return Groups(count, kept, best) if count and kept and kept < count else None
 
 
-def _apart(layer: int, count: int, names: MixtureNames) -> dict[str, Source]:
-    """As published, or else stacked as transformers' own modules have them."""
+def _experts(
+    layer: int, count: int, names: MixtureNames, stacked: Mapping[str, Source]
+) -> dict[str, Source]:
+    """Each apart, as most are published and as quantisers write them, or else stacked."""
 
-    def source(products: tuple[str, ...], stacked: str) -> Source:
+    def source(role: str, products: tuple[str, ...]) -> Source:
         prefix = path(layer, names.experts)
         each = (f"{prefix}.{i}.{product}.weight" for i in range(count) for product in products)
-        return Source(tuple(each), otherwise=Source((path(layer, f"mlp.experts.{stacked}"),)))
+        apart = Source(tuple(each))
+        if role in stacked:
+            return _or_else(stacked[role], apart)
+        return _or_else(apart, Source((path(layer, f"mlp.experts.{role}_proj"),)))
 
-    return {
-        "gate_up": source(names.products[:2], "gate_up_proj"),
-        "down": source(names.products[2:], "down_proj"),
-    }
+    parts = {"gate_up": names.products[:2], "down": names.products[2:]}
+    return {**stacked, **{role: source(role, products) for role, products in parts.items()}}
+
+
+def _or_else(first: Source, last: Source) -> Source:
+    return first._replace(otherwise=_or_else(first.otherwise, last) if first.otherwise else last)
 
 
 def _check(count: int, top_k: int, groups: Groups | None) -> None:
@@ -109,11 +116,8 @@ def _check(count: int, top_k: int, groups: Groups | None) -> None:
         )
 
 
-def transposed(module: str, width: int, sizes: tuple[int, int, int]) -> dict[str, Source]:
+def transposed(module: str) -> dict[str, Source]:
     """Stacked experts whose weights are [experts, inputs, outputs]."""
-    count, _, inner = sizes
-    shapes = {"gate_up": (count, width, 2 * inner), "down": (count, inner, width)}
     return {
-        role: Source((f"{module}.{role}_proj",), lambda x: x.mT, shape)
-        for role, shape in shapes.items()
+        role: Source((f"{module}.{role}_proj",), transposed=True) for role in ("gate_up", "down")
     }

@@ -8,11 +8,12 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from ferrule.backend import Platform
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError, describe
 from ferrule.models.checkpoint import Checkpoint
 from ferrule.models.model import Sizes
-from ferrule.models.weights import Files
+from ferrule.models.stores import Files
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 # While it builds a model, transformers changes torch's default dtype and its own classes.
@@ -59,7 +60,9 @@ class Loader:
 
     def _read(self, config: Any) -> Any:
         name, folder = self._checkpoint.name, self._checkpoint.folder
-        Files(self._checkpoint).check_unquantised()
+        files = Files(self._checkpoint, Platform("host", "cpu"))
+        for matrix in (x for x in files.saved_as if x.endswith((".weight", "_proj"))):
+            files.tensor(matrix)  # transformers would take codes for weights
         reporting = {"output_loading_info": True, "ignore_mismatched_sizes": True}
         try:
             model, report = _auto_class(config).from_pretrained(

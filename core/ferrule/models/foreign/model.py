@@ -1,9 +1,10 @@
 """A transformers model that takes a step's tokens as one packed row."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+import msgspec
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,12 +17,15 @@ from ferrule.models.choice import Chooser
 from ferrule.models.foreign import probe
 from ferrule.models.foreign.interfaces import PROBING, RUNNING, Handlers, handling
 from ferrule.models.foreign.loader import Loader
-from ferrule.models.model import Model, Sample
+from ferrule.models.model import Model, Sample, Update
 from ferrule.models.operation import Operation
+from ferrule.models.stores import Files, Patched, Store
 
 logger = logging.getLogger(__name__)
 
 _SAMPLE_TOKENS = 24
+_NEED_A_FAMILY = "quantization", "enable_lora", "cpu_offload_gb"
+_INCIDENTAL = "_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"
 _OWN_ATTENTION = "it does not leave its attention to transformers' attention interface"
 
 
@@ -32,6 +36,16 @@ class Foreign(Model):
     )
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+        asked = {name: getattr(config, name) for name in _NEED_A_FAMILY}
+        asked |= {
+            "kv_cache_dtype": config.cache_codes,
+            "quantization_config": checkpoint.quantisation,
+        }
+        for name in (name for name in asked if asked[name]):
+            raise FerruleError(
+                f"{name} is not supported for a model that transformers' modules run"
+            )
+        self._config, self._settings = config, checkpoint.settings
         self._loader = Loader(config, checkpoint, dtype)
         self.sizes, self._bytes = self._loader.outline()
         self._attentions: list[Operation] = []
@@ -44,6 +58,9 @@ class Foreign(Model):
     def load(self, config: EngineConfig, checkpoint: Checkpoint, chooser: Chooser) -> None:
         device = chooser.platform.device
         self._model = model = self._loader.load().to(device).eval()
+        for weight in model.parameters():
+            if not weight.untyped_storage().resizable():  # it is a mapping of its file
+                weight.data = weight.data.clone()
         base = getattr(model, "model", model.base_model)
         self._body = getattr(base, "language_model", getattr(base, "decoder", base))
         generator = torch.Generator().manual_seed(0)
@@ -59,13 +76,35 @@ class Foreign(Model):
             ) from error
         self._attentions, self._mixtures = found.attentions, found.mixtures
         chooser.equip(self.operations())
-        for operation, sinks in found.sinks.items():
-            operation.kernel.load({"sinks": sinks.detach().to(operation.spec.dtype)})
+        self._sinks = found.sinks
+        self._load_sinks()
         for module, operation in self._mixtures.items():
             operation.kernel.load(probe.take_experts(module))
         logger.info(
             "%s has no family of its own here, so transformers' modules run it.", checkpoint.name
         )
+
+    def stage(self, store: Store) -> Update:
+        if isinstance(store, Patched):
+            raise FerruleError("a model that transformers' modules run is updated from a folder")
+        loader = self._loader
+        if isinstance(store, Files):
+            config = msgspec.structs.replace(self._config, load_format="auto")
+            loader = Loader(config, store.checkpoint, self.sizes.dtype)
+        new = loader.load()
+        if not all(weight.isfinite().all() for weight in new.parameters()):
+            raise FerruleError(f"the weights of {store.title} are not finite in {self.sizes.dtype}")
+        return Update({self}, lambda: self._copy(new))
+
+    def parts(self) -> set[Hashable]:
+        return {self}
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from (weight.data for weight in self._model.parameters())
+        yield from (x for each in self.operations() for x in each.kernel.weights.values())
+
+    def outline(self) -> dict[str, object]:
+        return {name: value for name, value in self._settings.items() if name not in _INCIDENTAL}
 
     def __call__(self, token_ids: Tensor, steps: Sequence[Step]) -> Tensor:
         attentions = iter(self._attentions)
@@ -100,6 +139,19 @@ class Foreign(Model):
 
     def abridged(self) -> Model:
         return _Rehearsal(self)
+
+    def _copy(self, new: Any) -> None:
+        device = next(self._model.parameters()).device
+        for name, module in self._model.named_modules():
+            if operation := self._mixtures.get(module):
+                experts = probe.take_experts(new.get_submodule(name))
+                operation.kernel.load({role: x.to(device) for role, x in experts.items()})
+        self._model.load_state_dict(new.state_dict())
+        self._load_sinks()
+
+    def _load_sinks(self) -> None:
+        for operation, sinks in self._sinks.items():
+            operation.kernel.load({"sinks": sinks.detach().to(operation.spec.dtype, copy=True)})
 
     def _own_answer(self, token_ids: Tensor) -> Sample:
         positions = torch.arange(len(token_ids), device=token_ids.device)[None]
