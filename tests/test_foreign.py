@@ -147,7 +147,7 @@ def test_the_text_model_runs_beside_a_vision_tower(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda weight: weight.to(torch.int8), "is torch.int8: use an unquantised"),
+        (lambda weight: weight.to(torch.int8), "is torch.int8, .* use the unquantised"),
         (lambda weight: weight[:-1].clone(), "c_fc.weight in .* but config.json calls for"),
         (lambda weight: weight * torch.nan, "not finite"),
     ],

@@ -17,7 +17,7 @@ from tests.support.plugins import CpuPlatform
     [
         ({"max_model_length": 64}, "no option 'max_model_length': did you mean 'max_model_len'"),
         ({"colour": "red"}, "no option 'colour': leave it out"),
-        ({"cpu_offload_gb": 4}, "does not support cpu_offload_gb=4"),
+        ({"pipeline_parallel_size": 4}, "does not support pipeline_parallel_size=4"),
         ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization=1.5.*<= 1"),
         ({"gpu_memory_utilization": math.nan}, "gpu_memory_utilization=nan"),
         ({"max_num_seqs": 0}, "max_num_seqs=0.*>= 1"),
@@ -95,7 +95,7 @@ def test_numbers_from_numpy_and_torch_count_as_pythons(name, given, plain):
 @pytest.mark.parametrize(
     ("free", "options", "message"),
     [
-        (10**5, {}, "the weights take.*only 100000 bytes.*smaller model"),
+        (10**5, {}, "the weights take.*only 100000 bytes.*use quantization"),
         (10**6, {}, "no memory is left for the KV cache.*lower max_num_seqs"),
         (10**9, {"gpu_memory_utilization": 0.001}, "no memory is left.*gpu_memory_utilization"),
         (10**9, {"kv_cache_memory_bytes": 2**40}, "kv_cache_memory_bytes is 1024.00 GiB.*lower"),

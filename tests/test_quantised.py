@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from ferrule import FerruleError
 from ferrule.backend import Experts, Format, Linear
+from ferrule.models.quantisation.rounding import narrow
 from tests.support import Oracle, editing, greedy, internals, random_prompts, start
 from tests.support.quantised import CASES, quantised_checkpoint, source_checkpoint
 
@@ -54,6 +55,8 @@ class Tensors(dict):
 
     def __exit__(self, *_):
         save_file(dict(self), self._path)
+        for path in self._path.parent.glob("*.index.json"):
+            path.write_text(json.dumps({"weight_map": dict.fromkeys(self, self._path.name)}))
 
 
 @pytest.mark.parametrize(("name", "row"), CASES)
@@ -69,7 +72,7 @@ def test_a_checkpoint_stays_packed_and_gives_what_its_twin_does(name, row, pair,
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_modelslim_saves_its_scales_by_the_dtype_of_the_model(dtype, pair):
-    quantised, twin = pair("modelslim-w8a8", dtype=dtype)
+    quantised, twin = pair("modelslim-static", dtype=dtype)
     check(start(quantised), twin)
 
 
@@ -97,7 +100,7 @@ def test_the_tensors_decide_what_is_quantised(pair):
 
 def test_a_bias_that_smoothing_gave_a_norm_is_not_lost(pair):
     """The norm's output is shifted, and the biases after it take that back."""
-    quantised, twin = pair("modelslim-w8a8-dynamic", "llama")
+    quantised, twin = pair("modelslim-dynamic", "llama")
     shift, plain = torch.randn(256), Tensors(twin)
     with Tensors(quantised) as tensors:
         tensors["model.layers.1.post_attention_layernorm.bias"] = shift
@@ -181,7 +184,7 @@ def test_only_the_shards_and_tensors_of_the_index_count(pair):
         start(quantised)
 
 
-def test_quantization_may_name_the_checkpoint_s_own_scheme_and_no_other(pair):
+def test_quantization_may_name_the_checkpoint_s_own_scheme_but_cannot_change_it(pair):
     quantised, twin = pair("awq")
     check(start(quantised, quantization="awq_marlin"), twin)
     with pytest.raises(FerruleError, match="quantised already, as awq"):
@@ -200,17 +203,17 @@ def distance(llm, exact):
     return ((logprobs(llm) - exact).abs().median() / exact.std()).item()
 
 
-@pytest.mark.parametrize("row", ["llama", "qwen3_moe", "deepseek_v3", "gpt_oss"])
-def test_quantising_while_loading_loses_what_each_format_must(row, source):
-    plain = start(source(row))
-    exact, sizes, distances = logprobs(plain), [bytes_held(plain)], [0]
-    for codes in "int8", "fp8", "int4":
-        llm = start(source(row), quantization=codes)
-        assert {form.codes for form in formats(llm).values()} == {codes}
-        sizes.append(bytes_held(llm))
-        distances.append(distance(llm, exact))
-    assert 0 < distances[1] < 0.03 and distances == sorted(distances) and distances[3] < 0.4
-    assert sizes[0] > 2 * sizes[1] == 2 * sizes[2] > 2 * sizes[3]
+@pytest.mark.parametrize("row", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize(("codes", "loss"), [("int8", 0.008), ("fp8", 0.028), ("int4", 0.1)])
+def test_quantising_while_loading_rounds_each_projection(row, codes, loss, source, tmp_path):
+    llm = start(source(row), quantization=codes)
+    [form] = set(formats(llm).values())
+    with Tensors(twin := shutil.copytree(source(row), tmp_path / "twin")) as tensors:
+        for name, exact in [each for each in tensors.items() if "_proj" in each[0]]:
+            tensors[name] = form.widen(narrow(exact, form))
+            assert 0.7 * loss < (tensors[name] - exact).norm() / exact.norm() < loss
+    check(llm, twin)
+    assert form.codes == codes and bytes_held(llm) < bytes_held(start(twin)) / 2
 
 
 def test_int4_takes_the_largest_group_that_divides_a_row(source):

@@ -134,9 +134,9 @@ def test_one_tensor_takes_the_rest_of_its_layer_from_the_checkpoint(llm, tiny, t
 
 def test_a_quantised_engine_takes_either_kind_of_checkpoint(tmp_path):
     source = source_checkpoint(tmp_path / "source", "qwen3_moe")
-    old, _ = quantised_checkpoint(tmp_path / "a", "ct-fp8-channel", source)
+    old, _ = quantised_checkpoint(tmp_path / "a", "ct-fp8-channel-dynamic", source)
     new, twin = quantised_checkpoint(
-        tmp_path / "b", "ct-fp8-channel", trained(source, tmp_path / "t")
+        tmp_path / "b", "ct-fp8-channel-dynamic", trained(source, tmp_path / "t")
     )
     expected = answers(start(new))
     for weights in new, tensors_of(new), twin, tensors_of(twin):
@@ -193,7 +193,7 @@ def test_bad_tensors_leave_the_old_weights_serving(llm, newer, fault, message):
 
 def test_another_model_s_folder_is_refused(llm, tmp_path):
     other = tiny_checkpoint(tmp_path, rms_norm_eps=0.1)
-    with pytest.raises(FerruleError, match="another model.*layer 0's qkv differs"):
+    with pytest.raises(FerruleError, match=r"another model.*layer 0's qkv differs"):
         llm.update_weights(other)
 
 

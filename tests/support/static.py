@@ -19,7 +19,8 @@ class ByToken:
 
 class Poisoned(ByToken):
     def allocate(self, num_blocks):
-        return tuple(part.fill_(torch.nan) for part in super().allocate(num_blocks))
+        parts = super().allocate(num_blocks)
+        return tuple(x.fill_(torch.nan if x.is_floating_point() else 127) for x in parts)
 
     def past(self, step, window=None, chunk=None):
         """What each token sees, and each part of the cache as [tokens, context, heads, size]."""
@@ -34,11 +35,15 @@ class Poisoned(ByToken):
 
 
 class StaticAttention(Poisoned, AttentionBackend):
-    handles = frozenset({"qk_norm", "late_norm", "window", "chunk", "soft_cap", "sinks"})
+    handles = frozenset(
+        {"qk_norm", "late_norm", "window", "chunk", "soft_cap", "sinks", "int8_cache"}
+    )
 
     def attend(self, q, step):
         spec = self.spec
         visible, (k, v) = self.past(step, spec.window, spec.chunk)
+        if spec.cache_codes:
+            k, v = k * self.cache_scales[0], v * self.cache_scales[1]
         scores = (
             torch.einsum("thgd,tchd->thgc", q.unflatten(1, (spec.kv_heads, -1)), k) * spec.scale
         )

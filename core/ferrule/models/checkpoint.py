@@ -50,7 +50,7 @@ class Checkpoint:
     def quantisation(self) -> dict[str, Any]:
         """Its quantization_config, wherever that is kept. Empty if it has none."""
         for path in self.folder.glob(_MODELSLIM):
-            return self._read(path.name) | {"quant_method": "ascend"}
+            return self._read(path.name) | {"quant_method": "modelslim"}
         found: dict[str, Any] = {}
         for name in (name for name in _QUANTISERS if (self.folder / name).exists()):
             found = self._read(name)
@@ -82,7 +82,7 @@ class Checkpoint:
 
     def _weights_name(self) -> str:
         """Of the one file, or of the index without its ending."""
-        if self.quantisation.get("quant_method") == "ascend":
+        if self.quantisation.get("quant_method") == "modelslim":
             if not self._local:
                 self._download([_MODELSLIM_WEIGHTS], revision=self.folder.name)
             for ending in ".safetensors.index.json", ".safetensors":

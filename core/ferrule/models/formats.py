@@ -22,14 +22,15 @@ _FEWEST_ROWS = 16
 def plan(operations: Iterable[Operation], config: EngineConfig, scheme: Scheme | None) -> None:
     """From the settings alone, so that no weights need have been fetched."""
     asked = config.quantization
-    if asked and asked not in (scheme.names if scheme else _WHILE_LOADING):
-        if scheme:
-            raise FerruleError(
-                f"it is quantised already, as {scheme.names[0]}: leave out quantization={asked!r}"
-            )
+    if asked and not scheme and asked not in _WHILE_LOADING:
         raise FerruleError(
             f"it is not quantised, so quantization can be {', '.join(map(repr, _WHILE_LOADING))} "
             f"but not {asked!r}"
+        )
+    # vLLM's many other values only choose among its kernels for what a checkpoint has.
+    if scheme and asked in _WHILE_LOADING and asked not in scheme.names:
+        raise FerruleError(
+            f"it is quantised already, as {scheme.names[0]}: leave out quantization={asked!r}"
         )
     for each in operations:
         if isinstance(spec := each.spec, MatrixSpec) and _is_worth_it(each, spec):

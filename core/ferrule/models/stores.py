@@ -139,7 +139,7 @@ class Store:
 
     def _copy(self, source: Tensor, out: Tensor) -> None:
         """Through page-locked memory, a piece is read while the one before it is uploaded."""
-        if not (self._pin_memory and source.is_cpu):
+        if not self._pin_memory or source.device == out.device:
             out.copy_(source)
             return
         for piece, place in zip(source.split(_PIECE), out.split(_PIECE), strict=True):
@@ -195,6 +195,7 @@ class Patched(Store):
         hidden |= {module_of(x) + mark for x in hidden for mark in (scheme.marks if scheme else ())}
         kept = under.saved_as.keys() - hidden if under else set()
         super().__init__("the update", kept | self.given, platform, scheme)
+        self._pin_memory = False  # they may be on any device
 
     def changes(self, name: str) -> bool:
         marks = self.scheme.marks if self.scheme else ()

@@ -47,7 +47,7 @@ class Fp8(Scheme, kw_only=True):
 class Mxfp4(Scheme, kw_only=True):
     """The experts of gpt-oss."""
 
-    names = "mxfp4", "gpt_oss_mxfp4"
+    names = ("mxfp4",)
     marks = ("_blocks",)
     transposes = True
 

@@ -1,4 +1,4 @@
-"""Ascend's ModelSlim, whose description gives a type for every tensor."""
+"""ModelSlim, whose description gives a type for every tensor."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _TYPES = "FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W8A16"
 class ModelSlim(Scheme, kw_only=True):
     settings: dict[str, Any]
 
-    names = "ascend", "modelslim"
+    names = ("modelslim",)
     marks = ".weight_scale", ".deq_scale"
     fixed = {
         "group_size": (0, -1),

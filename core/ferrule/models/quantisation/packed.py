@@ -29,7 +29,7 @@ class Awq(Scheme, kw_only=True):
     group_size: GroupSize = 128
     modules_to_not_convert: list[str] | None = None
 
-    names = "awq", "awq_marlin", "auto_awq", "moe_wna16"
+    names = ("awq",)
     marks = (".qweight",)
     aliases = {"w_bit": "bits", "q_group_size": "group_size"}
     fixed = {"zero_point": (True,), "version": ("gemm", "GEMM"), "format": ("gemm", "GEMM")}
@@ -59,7 +59,7 @@ class Gptq(Scheme, kw_only=True):
     dynamic: dict[str, dict[str, Any]] | None = None
     """Other settings for the modules that match a pattern."""
 
-    names = "gptq", "gptq_marlin", "auto_gptq", "moe_wna16"
+    names = ("gptq",)
     marks = (".qweight",)
     aliases = {"format": "checkpoint_format"}
     fixed = {"is_marlin_format": (False,), "pack_dtype": ("int32", "torch.int32"), "adapter": ({},)}

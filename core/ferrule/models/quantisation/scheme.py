@@ -29,7 +29,7 @@ class Scheme(msgspec.Struct, kw_only=True):
     """
 
     names: ClassVar[Sequence[str]]
-    """Its `quant_method`, and then what else `quantization` may call it."""
+    """Its values of `quant_method`."""
     marks: ClassVar[Sequence[str]]
     """A module is quantised if it has one of these suffixes."""
     fixed: ClassVar[dict[str, tuple[object, ...]]] = {}
