@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ferrule.protocol import CacheGroup, Reach
-from tests.support.simulation import EOS, VOCAB_SIZE, Simulation, answer_to
+from tests.support.simulation import ADAPTERS, EOS, VOCAB_SIZE, Simulation, answer_to
 
 POLICIES = ["fcfs", "priority", "prefill_first"]
 FULL, STATE = CacheGroup(), CacheGroup(recurrent=True, lanes=2, depth=2)
@@ -36,6 +36,7 @@ def test_every_request_ends_with_the_right_tokens_and_no_block_leaks(machine, rn
         Simulation(**machine | {"blocks": blocks}),
         [rng.choices(range(VOCAB_SIZE), k=30)],
     )
+    adapters = rng.choice([[None], [None], [None, *ADAPTERS]])
     for _ in range(count):
         # A prompt begins as an earlier prompt and its answer did.
         prompt = rng.choice(texts)[: rng.randint(1, 40)] + [5] * rng.choice([0, 0, 1, 9])
@@ -45,12 +46,26 @@ def test_every_request_ends_with_the_right_tokens_and_no_block_leaks(machine, rn
             eos_token_ids=frozenset(rng.choice([(), (), (EOS,)])),
             priority=rng.randint(-1, 1),
             cache_salt=rng.choice([None, None, None, "", "a"]),
+            adapter=rng.choice(adapters),
         )
         texts.append(prompt + answer_to(simulation.requests[id_]))
         simulation.run(rng.choice([0, 0, 0, 1, 2, 20]))
         if rng.random() < 0.2:
             rng.choice([simulation.abort, simulation.device.doomed.add])(rng.randint(0, id_))
+        if rng.random() < 0.05:
+            simulation.engine.start_over()
     simulation.finish()
+
+
+def test_queued_requests_pass_one_that_waits_for_a_slot_and_later_ones_do_not():
+    simulation, (a, b, c, _) = Simulation(), ADAPTERS
+    _, _, waiter, *queued = (simulation.add([1, 2], 10, adapter=x) for x in (a, b, c, a, b, None))
+    simulation.run(1)
+    later, plain = (simulation.add([3, 4], 30, adapter=x) for x in (a, None))
+    simulation.finish()
+    starts = {id_: steps[0] for id_, steps in simulation.device.admissions.items()}
+    assert [starts[id_] for id_ in queued] == [0, 0, 0]
+    assert starts[plain] < 10 <= starts[waiter] <= starts[later] <= 12
 
 
 @pytest.mark.parametrize("overlap", [False, True])

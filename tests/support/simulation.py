@@ -10,9 +10,18 @@ import numpy as np
 from ferrule import SamplingParams
 from ferrule.config import EngineConfig
 from ferrule.engine.engine import Engine
-from ferrule.protocol import CacheGroup, Finish, Limits, Request, StepResult, longest_request
+from ferrule.protocol import (
+    Adapter,
+    CacheGroup,
+    Finish,
+    Limits,
+    Request,
+    StepResult,
+    longest_request,
+)
 
-VOCAB_SIZE, EOS = 24, 0
+VOCAB_SIZE, EOS, MAX_LORAS = 24, 0, 2
+ADAPTERS = [Adapter("", "", 0, digest=name) for name in (b"a", b"b", b"c", b"d")]
 
 
 def next_token(token_ids):
@@ -39,7 +48,7 @@ class SimulatedDevice:
         """The steps at which each request was admitted."""
         self.doomed = set()
         """These fail at their next step, as if a logits processor had raised."""
-        self._rows, self._slots = {}, {}
+        self._rows, self._slots, self._adapters = {}, {}, {}
 
     def submit(self, plan):
         assert len(set(plan.rows)) == len(plan.rows) <= self.limits.max_num_seqs
@@ -47,6 +56,7 @@ class SimulatedDevice:
         assert plan.counts.sum() <= self.limits.max_num_batched_tokens
         self._update(plan)
         rows = [self._rows[row] for row in plan.rows]
+        assert all(self._adapters.get(row.slot) == row.request.adapter for row in rows)
         spans = list(zip(rows, plan.starts, plan.starts + plan.counts, strict=True))
         assert all(start + 1 == len(row.token_ids) for row, start, _ in spans[: plan.num_decodes])
         self.steps.append({row.request.id: end - start for row, start, end in spans})
@@ -61,8 +71,10 @@ class SimulatedDevice:
         for new in plan.admitted:
             self.admissions[new.request.id].append(len(self.steps))
             self._rows[new.row] = SimpleNamespace(
-                request=new.request, token_ids=new.token_ids.tolist(), entries={}
+                request=new.request, token_ids=new.token_ids.tolist(), entries={}, slot=new.slot
             )
+            assert -1 <= new.slot < self.limits.max_loras
+            self._adapters[new.slot] = new.request.adapter
         for row, group, first, blocks in plan.grants:
             assert all(0 <= block < self.limits.num_blocks for block in blocks)
             width = self.limits.groups[group].width
@@ -111,7 +123,7 @@ class SimulatedDevice:
 
 def _past(row, length):
     assert length <= len(row.token_ids)
-    return row.request.cache_salt, row.token_ids[:length]
+    return row.request.cache_salt, row.request.adapter, row.token_ids[:length]
 
 
 class Simulation:
@@ -120,7 +132,7 @@ class Simulation:
     ):
         groups = groups or (CacheGroup(),)
         longest = longest_request(groups, blocks, block_size, budget, blocks * block_size)
-        limits = Limits(VOCAB_SIZE, longest, seqs, budget, block_size, blocks, groups)
+        limits = Limits(VOCAB_SIZE, longest, seqs, budget, block_size, blocks, groups, MAX_LORAS)
         self.device = SimulatedDevice(limits, checks)
         self.engine = Engine(EngineConfig(model="simulated", **options), self.device)
         self.requests, self.answers, self.finished = [], defaultdict(list), {}
