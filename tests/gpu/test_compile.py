@@ -26,6 +26,8 @@ PRODUCTS = DENSE | {
     "attend_latents",
     "expand",
     "attend_expanded",
+    "project_down",
+    "project_up",
 }
 
 
@@ -70,6 +72,15 @@ def test_so_do_mixtures(arguments):
     for kernel in report:
         assert kernel["wide_loads"] or kernel["kernel"] in {"choose", "sort"}, kernel
         assert kernel["stack_bytes"] <= 8, kernel  # ptxas may trade two words for occupancy
+
+
+@for_each(("sm_90", "llama-3.1-8b", "8", "16", "64"))
+def test_so_does_lora(arguments):
+    report, names = within_limits("compile_lora", arguments)
+    assert names == {"project_down", "project_up"}
+    for kernel in report:
+        assert kernel["wide_loads"], kernel
+        assert not kernel["stack_bytes"], kernel
 
 
 @for_each(("sm_90", "deepseek-v2-lite"))

@@ -8,7 +8,7 @@ import triton
 
 from ferrule import LLM, SamplingParams, StructuredOutputsParams
 from ferrule.worker.shapes import round_up
-from tests.gpu import rig
+from tests.gpu import lora_rig, rig
 from tests.gpu.models import ATTENTIONS, LINEARS, MODELS
 from tests.support import accuracy, internals, tiny_checkpoint
 
@@ -42,6 +42,17 @@ def test_every_attention_configuration_is_right(model, target):
 @pytest.mark.parametrize("layer", ATTENTIONS)
 def test_attention_with_other_features_is_right(layer):
     check_attention(ATTENTIONS[layer], "native")
+
+
+@pytest.mark.parametrize(("slots", "rank"), [(8, 16), (64, 32), (2, 512)])
+@pytest.mark.parametrize("model", ["llama-3.1-8b", "smollm2-135m"])
+def test_every_lora_configuration_is_right(model, slots, rank):
+    for linear, widths in lora_rig.operations(MODELS[model]).values():
+        ranks = [[rank >> slot % 3] * len(widths) for slot in range(slots)]
+        spec = lora_rig.spec_over(linear, slots, rank * len(widths))
+        pair = lora_rig.LoraPair(spec, rig.platform(), ranks, widths)
+        for mix in [0], *(lora_rig.mixed(tokens, slots) for tokens in (64, 2048, 8192)):
+            assert pair.error(mix) < rig.TOLERANCE[spec.dtype], (spec, len(mix))
 
 
 def check_attention(spec, target):

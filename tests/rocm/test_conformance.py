@@ -106,5 +106,11 @@ def test_the_platform_passes_the_conformance_suite(name, part):
     report = testing.check(platform(name), only=[part], timed=False)
     assert report.failure is None
     assert any(r.status == "passed" and "Gpu" in r.kernel + r.note for r in report.results)
-    if part in ("embedding", "norm", "linear", "attention"):  # no case is left to the reference
+    if part in (
+        "embedding",
+        "norm",
+        "linear",
+        "lora",
+        "attention",
+    ):  # no case is left to the reference
         assert all("Gpu" in result.kernel for result in report.results)

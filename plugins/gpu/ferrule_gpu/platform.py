@@ -12,6 +12,7 @@ from ferrule_gpu.graphs import StreamGraphs
 from ferrule_gpu.latent import GpuLatent
 from ferrule_gpu.launcher import Launcher, Target
 from ferrule_gpu.linear import GpuLinear
+from ferrule_gpu.lora import GpuLora
 from ferrule_gpu.moe import GpuExperts, GpuRouter
 from ferrule_gpu.native import NativeLinear
 from ferrule_gpu.recurrent import GpuRecurrent
@@ -23,6 +24,7 @@ class GpuPlatform(Platform):
     kernels: Sequence[type[Kernel[Any]]] = (
         GpuEmbedding,
         GpuLinear,
+        GpuLora,
         GpuAttention,
         GpuLatent,
         GpuRecurrent,

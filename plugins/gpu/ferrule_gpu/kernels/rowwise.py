@@ -82,8 +82,14 @@ def norm_spans(
 
 @triton.jit
 def gated(pairs, GATE: tl.constexpr):
-    """[rows, 2 * n] with gates and values in turn, to [rows, n]. GATE is "silu" or "gelu"."""
+    """[rows, 2 * n] with gates and values in turn, to [rows, n]."""
     gate, value = tl.split(tl.reshape(pairs, (pairs.shape[0], pairs.shape[1] // 2, 2)))
+    return gated_by(gate, value, GATE)
+
+
+@triton.jit
+def gated_by(gate, value, GATE: tl.constexpr):
+    """GATE is "silu" or "gelu"."""
     if GATE == "gelu":  # its (1 + tanh(x)) / 2 is sigmoid(2 * x)
         return gate * tl.sigmoid((gate + 0.044715 * gate * gate * gate) * _GELU_SLOPE) * value
     else:
