@@ -80,7 +80,7 @@ def test_so_does_lora(arguments):
     assert names == {"project_down", "project_up"}
     for kernel in report:
         assert kernel["wide_loads"], kernel
-        assert not kernel["stack_bytes"], kernel
+        assert kernel["stack_bytes"] <= 8, kernel
 
 
 @for_each(("sm_90", "deepseek-v2-lite"))

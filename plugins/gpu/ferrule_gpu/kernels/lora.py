@@ -70,7 +70,7 @@ def multiply(
     BR: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """A split's [BM, BR] sums and [BM, 1] squares. `k` is its first step, as [slices, 1, BK].
+    """A split's [BM, BR] sums and [BM, 1] squares. `k` is its first step, with any slices.
 
     The squares are the diagonal of x times its transpose. Were x also read into registers, Triton
     would give it a stage too few on Hopper, and overwrite it under a running product.
