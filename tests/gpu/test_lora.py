@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from ferrule import testing
+from ferrule import LLM, testing
 from ferrule.backend import Lora
+from ferrule.discovery import Plugins
 from ferrule.models.choice import Chooser
 from ferrule_gpu import lora_tiles
 from ferrule_gpu.lora import GpuLora
@@ -16,9 +17,13 @@ from tests.gpu.lora_rig import (
     spec_over,
 )
 from tests.rocm.cards import TARGETS
+from tests.support import accuracy, greedy, internals, random_prompts, tiny_checkpoint
+from tests.support.adapters import adapter
 
 FEATURES = ["", "scale", "norm swiglu", "norm geglu scale residual", "swiglu post_norm residual"]
 MANY = lora_tiles.FEW_TOKENS + 1
+
+pytestmark = pytest.mark.usefixtures("poisoned")
 
 
 def lora_spec(k, n, features, slots, rank, dtype=torch.bfloat16):
@@ -30,23 +35,13 @@ def check(pair, *mixes):
         assert pair.error(slots) < rig.TOLERANCE[pair.spec.dtype], slots
 
 
-@pytest.fixture(autouse=True)
-def poisoned(monkeypatch):
-    """What the kernels are given to write to starts as NaN."""
-
-    def new_empty(self, *shape, **options):
-        made = self.new_zeros(*shape, **options)
-        return made.fill_(torch.nan) if made.is_floating_point() else made
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("features", FEATURES)
-def test_lora_matches_the_reference(features, dtype):
+def test_lora_matches_the_reference(launched, features, dtype):
     spec, on = lora_spec(200, 75, features, 3, 20, dtype), rig.platform()
     assert Chooser(on).choose("", Lora, [spec]) is GpuLora
     check(LoraPair(spec, on, [[20], [0], [3]]), [2], [-1], [1, 0, -1, 2] + [0] * 16)
+    assert [name for name in launched if name != "rms_norm"] == ["project_down", "project_up"] * 3
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
@@ -113,3 +108,22 @@ def test_the_platform_passes_the_conformance_suite():
     report = testing.check(rig.platform(), only=["lora"], timed=False)
     assert report.failure is None
     assert [result.kernel for result in report.results] == ["ferrule_gpu.lora.GpuLora"]
+
+
+@pytest.mark.long
+def test_a_mixed_batch_is_as_accurate_as_peft(tmp_path, monkeypatch):
+    monkeypatch.setattr(Plugins, "start", lambda _: rig.platform())
+    model, dtype = tiny_checkpoint(tmp_path / "model", "qwen2"), torch.bfloat16
+    loras = [
+        adapter(tmp_path / "all", model, r=16),
+        adapter(tmp_path / "few", model, 1, r=3, target_modules=["v_proj", "up_proj"]),
+        None,
+    ]
+    llm = LLM(model, dtype=dtype, enable_lora=True, kv_cache_memory_bytes=2**23)
+    params = greedy(3, prompt_logprobs=5)
+    outputs = llm.generate(random_prompts(21, 30, 25), params, lora_request=loras, use_tqdm=False)
+
+    assert GpuLora in [choice.kernel for choice in internals.worker(llm).chooser.choices]
+    for output, lora in zip(outputs, loras, strict=True):
+        ours, theirs = accuracy.errors(lora.path if lora else model, [output], dtype, rig.DEVICE)
+        assert ours < 1.5 * theirs
