@@ -23,8 +23,11 @@ _FP4 = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 
 def encode(x: Tensor, codes: Codes) -> Tensor:
     """To the nearest code. int4 is given as it counts."""
-    if codes == "fp8":
-        return x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    if codes == "fp8":  # by arithmetic, since not every device has the type
+        size = x.float().abs().clamp_(max=448)
+        exponent = size.log2().floor_().clamp_(min=-6)
+        eighths = size.div_((exponent - 3).exp2_()).round_()
+        return (eighths + 8 * (exponent + 6) + 128 * x.signbit()).to(torch.uint8)
     if codes == "int8":
         return x.round().clamp(-128, 127).to(torch.int8)
     if codes == "fp4":
