@@ -18,7 +18,7 @@ from torch_npu import npu
 
 from . import streams
 from .memory import host_view, place
-from .references.limits import require
+from .references.limits import CHIP, require
 
 launches = collections.Counter[str]()
 """By the name of the operator, and by those of the CANN kernels that its adapter chose."""
@@ -86,6 +86,9 @@ class _Operator:
         for tensor in tree_leaves((args, kwargs, outputs)):
             if isinstance(tensor, Tensor):
                 self._check(tensor)
+        if self._name == "aten::copy_" and place(args[0]) == "NZ" and CHIP != "310P":
+            # Otherwise the adapter moves the tensor to new memory, and leaves the source unread.
+            require(place(args[1]) == "NZ", "aten::copy_ into NZ needs a source in NZ")
 
         def task() -> None:
             values = tree_leaves(self._compute(args, kwargs))
@@ -100,8 +103,11 @@ class _Operator:
     def _check(self, tensor: Tensor) -> None:
         if tensor.dtype == torch.bfloat16:
             require(npu.is_bf16_supported(), f"{self._name}: this chip has no bfloat16")
+        is_fp8 = tensor.is_floating_point() and tensor.itemsize == 1
+        require(not is_fp8, f"{self._name}: this chip has no fp8")
         if place(tensor) == "NZ":  # the rig keeps it row-major, which would hide a wrong reading
-            require(tensor.itemsize == 2, f"{self._name}: NZ is read as 16-bit numbers only")
+            readable = tensor.itemsize == 2 or tensor.dtype == torch.int8
+            require(readable, f"{self._name}: NZ is read as int8 or 16-bit numbers only")
 
     def _compute(self, args: Any, kwargs: Any) -> Any:
         if self._op.namespace == "aten":

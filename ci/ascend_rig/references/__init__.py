@@ -4,7 +4,7 @@ A reference gets every argument of the schema by name. It writes to those that t
 in place, and returns the leading outputs. A mode that it does not model is refused, never ignored.
 """
 
-from . import atb, attention, moe, rowwise
+from . import atb, attention, moe, quantised, rowwise
 from .limits import REFERENCES
 
-__all__ = ["REFERENCES", "atb", "attention", "moe", "rowwise"]
+__all__ = ["REFERENCES", "atb", "attention", "moe", "quantised", "rowwise"]

@@ -42,6 +42,10 @@ def fused_infer_attention_score(
     key_rope: Tensor | None,
     atten_mask: Tensor | None,
     learnable_sink: Tensor | None,
+    dequant_scale_key: Tensor,
+    dequant_scale_value: Tensor,
+    key_quant_mode: int,
+    value_quant_mode: int,
     block_table: Tensor,
     block_size: int,
     actual_seq_qlen: list[int],
@@ -59,12 +63,21 @@ def fused_infer_attention_score(
     **rest: object,
 ) -> Tensor:
     require_unset(rest)
-    paged = input_layout == "TND" and block_table is not None
-    require(paged and not return_softmax_lse, "paged TND, to be modelled")
+    require(block_table is not None and not return_softmax_lse, "paging, to be modelled")
     tensors = [x for x in (query, key, value, query_rope, key_rope) if x is not None]
-    require_one_dtype(*tensors)
     require(query.dtype in HALVES, "float16 or bfloat16")
     require(all(tensor.is_contiguous() for tensor in tensors), "contiguous inputs")
+    shape, scales = query.shape, (dequant_scale_key, dequant_scale_value)
+    if key.dtype == torch.int8:
+        require(input_layout == "BSND" and shape[1] == 1, "lone queries outside TND, for int8")
+        require(learnable_sink is None and query_rope is None, "no sinks and no latents, for int8")
+        require(key_quant_mode == value_quant_mode == 0, "scales by channel, to be modelled")
+        key, value = (_widened(*pair, query) for pair in zip((key, value), scales, strict=True))
+        query, actual_seq_qlen = query[:, 0], list(range(1, len(query) + 1))
+    else:
+        require(input_layout == "TND", "TND for 16-bit keys, to be modelled")
+        require(all(each is None for each in scales), "no scales for 16-bit keys")
+        require_one_dtype(*tensors)
 
     _, heads, size = query.shape
     kv_heads = num_key_value_heads or num_query_heads
@@ -74,7 +87,8 @@ def fused_infer_attention_score(
     require(key.shape == value.shape == (len(key), block_size, kv_heads * size), "a flat cache")
     require(kv_heads * size <= 65535, "at most 65535 numbers to a token")
     require(key.numel() < 2**31, "a cache of under 2^31 numbers")
-    require(len(counts) <= 4096, "at most 4096 requests")
+    most = 4096 if input_layout == "TND" else 65536
+    require(len(counts) <= most, f"at most {most} requests")
     require(max(counts) > 1 or max(actual_seq_kvlen) <= 262144, "decodes within 262144 keys")
     _check_mask(sparse_mode, atten_mask, max(counts), pre_tokens, next_tokens)
     if learnable_sink is not None:
@@ -101,7 +115,15 @@ def fused_infer_attention_score(
         *(query, key, value, block_table, counts, actual_seq_kvlen, softmax_scale),
         before=pre_tokens if sparse_mode == 4 else 2**31,
         sinks=learnable_sink,
-    )
+    ).view(shape)
+
+
+def _widened(cache: Tensor, scales: Tensor, query: Tensor) -> Tensor:
+    require(cache.dtype == torch.int8 and scales is not None, "int8 keys and values, with scales")
+    require(scales.dtype == query.dtype, "scales in the query's dtype")
+    size = query.shape[-1]
+    require(scales.shape == (1, cache.shape[2] // size, size), "scales of [1, KV heads, size]")
+    return cache * scales.flatten()
 
 
 def _check_mask(mode: int, mask: Tensor | None, most_queries: int, before: int, after: int) -> None:

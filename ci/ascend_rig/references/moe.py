@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..memory import place
 from .limits import CHIP, reference, require, require_one_dtype, require_unset
+from .quantised import scaled_dtype, unpacked, widened
 
 
 @reference("npu::npu_moe_gating_top_k_softmax", "A2", "A3")
@@ -95,6 +96,10 @@ def grouped_matmul(
     x: list[Tensor],
     weight: list[Tensor],
     bias: list[Tensor] | None,
+    scale: list[Tensor] | None,
+    per_token_scale: list[Tensor] | None,
+    antiquant_scale: list[Tensor] | None,
+    antiquant_offset: list[Tensor] | None,
     group_list: Tensor,
     split_item: int,
     group_type: int,
@@ -105,24 +110,52 @@ def grouped_matmul(
 ) -> Tensor:
     require_unset(rest)
     require(not bias, "no bias, since a 1-D one cannot serve several experts")
-    modes = len(x), len(weight), group_type, group_list_type, act_type, output_dtype
-    require(modes == (1, 1, 0, 0, 0, None), "one plain product by cumulative rows, to be modelled")
+    modes = len(x), len(weight), group_type, group_list_type, act_type
+    require(modes == (1, 1, 0, 0, 0), "one plain product by cumulative rows, to be modelled")
     require(split_item in (2, 3), "split_item of 2 or 3")
     (rows,), (matrices,) = x, weight
-    require_one_dtype(rows, matrices)
     require(rows.dim() == 2 and rows.is_contiguous(), "2-D rows that are not transposed")
     require(matrices.dim() == 3 and len(matrices) <= 1024, "a 3-D weight of at most 1024 groups")
     require(matrices.is_contiguous() or matrices.mT.is_contiguous(), "a weight or its transpose")
     require(max(rows.shape[1], *matrices.stride()[1:]) < 65536, "last dimensions under 65536")
     if CHIP == "310P":
-        require(rows.dtype == torch.float16, "float16")
+        require(rows.dtype == matrices.dtype == torch.float16, "float16")
         require(matrices.shape[2] % 16 == 0, "outputs of a multiple of 16")
     require(place(group_list) == "ND" and group_list.dtype == torch.int64, "int64 ends on device")
     require(group_list.shape == matrices.shape[:1], "an end for each group")
     counts = group_list.diff(prepend=group_list.new_zeros(1))
     require(counts.min() >= 0 and counts.sum() == len(rows), "ends that rise to the last row")
+
+    dtype = rows.dtype
+    if scale and per_token_scale and not (antiquant_scale or antiquant_offset):
+        (scales,), (row_scales,) = scale, per_token_scale
+        dtype = scaled_dtype(rows, matrices, row_scales, output_dtype)
+        wanted = torch.float32 if dtype == torch.float16 else torch.bfloat16
+        require(scales.dtype == wanted, "float32 scales for float16, and bfloat16 for bfloat16")
+        require(scales.shape == matrices.shape[::2], "a scale for each output of each group")
+        rows, matrices = rows * row_scales[:, None], matrices * scales[:, None].float()
+    else:
+        require(not (scale or per_token_scale or output_dtype), "a mode that is modelled")
+        require(bool(antiquant_scale) == bool(antiquant_offset), "both scales and offsets")
+        if antiquant_scale and antiquant_offset:
+            matrices = _widened_groups(matrices, antiquant_scale[0], antiquant_offset[0], dtype)
+        else:
+            require_one_dtype(rows, matrices)
     groups = zip(rows.split(counts.tolist()), matrices, strict=True)
-    return torch.cat([group.float() @ matrix.float() for group, matrix in groups]).to(rows.dtype)
+    return torch.cat([group.float() @ matrix.float() for group, matrix in groups]).to(dtype)
+
+
+def _widened_groups(weight: Tensor, scales: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
+    codes = unpacked(weight)
+    require(scales.is_contiguous() and offsets.is_contiguous(), "contiguous scales, to be modelled")
+    if scales.dim() == 2:
+        scales, offsets = scales[:, None], offsets[:, None]
+    else:
+        require(weight.dtype == torch.int32, "int4, for scales by groups of inputs")
+    group, left = divmod(codes.shape[1], scales.shape[1])
+    require(not left, "equal groups of inputs")
+    require(scales.shape[::2] == codes.shape[::2], "scales for each output of each matrix")
+    return widened(codes, scales, offsets, group, dtype)
 
 
 @reference("npu::npu_moe_token_unpermute", "A2", "A3")

@@ -45,7 +45,7 @@ def test_recurrent_state_is_kept_out_of_the_cache_which_is_in_nz(tmp_path):
     state, keys = by_name["recurrent"].blocks, by_name["attention"].cache[0]
     assert state.data_ptr() != keys.data_ptr()
     assert [torch_npu.get_npu_format(x).name for x in (state, keys)] == ["ND", "FRACTAL_NZ"]
-    with pytest.raises(LimitError, match="NZ is read as 16-bit numbers only"):
+    with pytest.raises(LimitError, match="NZ is read as int8 or 16-bit numbers only"):
         keys.view(torch.float32).zero_()
 
 
