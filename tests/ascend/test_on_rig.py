@@ -15,8 +15,10 @@ NATIVE = {
     "A2": {
         *("AscendLinear", "AscendAttention", "WindowAttention", "AscendLatent"),
         *("AscendRouter", "AscendExperts", "AscendSampler", "UpdatedGraphs"),
+        *("W8A8Linear", "W8A8Experts", "WeightOnlyLinear", "WeightOnlyExperts"),
+        *("Int8Attention", "AscendLora"),
     },
-    "310P": {"Linear310P", "Attention310P", "Experts310P", "DecodeGraphs"},
+    "310P": {"Linear310P", "WeightOnly310P", "Attention310P", "Experts310P", "DecodeGraphs"},
 }
 NATIVE["A3"] = NATIVE["A2"]
 
@@ -38,9 +40,9 @@ def doctor(chip, **options):
 @pytest.mark.parametrize(
     ("chip", "files"),
     [
-        ("A2", "every_chip a2_and_a3 experts_and_latents"),
+        ("A2", "every_chip a2_and_a3 experts_and_latents quantised"),
         ("A3", "every_chip a2_and_a3"),
-        pytest.param("A3", "experts_and_latents", marks=pytest.mark.long),
+        pytest.param("A3", "experts_and_latents quantised", marks=pytest.mark.long),
         ("310P", "every_chip only_310p"),
     ],
 )

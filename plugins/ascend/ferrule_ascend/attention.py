@@ -35,9 +35,7 @@ class AscendAttention(Fused[AttentionSpec], AttentionBackend):
             arguments |= {"sparse_mode": 4, "pre_tokens": spec.window - 1, "next_tokens": 0}
         if spec.sinks:
             arguments["learnable_sink"] = self.sinks
-        return self.fused(
-            q, keys, values, step, block_table=table, softmax_scale=spec.scale, **arguments
-        )
+        return self.fused(q, keys, values, step, block_table=table, **arguments)
 
 
 class WindowAttention(AscendAttention):

@@ -1,11 +1,18 @@
 """Experts as two grouped products, over rows that the device sorts by expert."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch_npu
 from torch import Tensor
 
 from ferrule.backend import Experts, ExpertsSpec, Weights
 from ferrule_ascend.linear import TILE, to_nz
+
+Product = Callable[..., Tensor]
+"""Of the sorted rows with a named weight. Its keywords go to the operator."""
 
 
 class AscendExperts(Experts):
@@ -21,7 +28,7 @@ class AscendExperts(Experts):
         return None
 
     def pack(self, weights: Weights) -> Weights:
-        return weights | {name: self.as_operand(weights[name]) for name in ("gate_up", "down")}
+        return weights | {name: self.as_operand(weights[name]) for name in self.spec.matrices}
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
         spec = self.spec
@@ -36,14 +43,17 @@ class AscendExperts(Experts):
         if spec.weights_input:
             rows.mul_(_sorted(weights, places)[:, None])
             weights = torch.ones_like(weights)
-        ends, owners = ends.long(), _sorted(ids, places) if spec.bias else None
-        hidden = self.gate(self._product(rows, "gate_up", ends, owners))
-        rows = self._product(hidden, "down", ends, owners)
+        owners = _sorted(ids, places) if spec.bias else None
+        rows = self.transform(rows, functools.partial(self._product, ends.long(), owners))
         return residual.add_(self.combine(rows, places, weights.to(x.dtype)), alpha=spec.scale)
 
     def as_operand(self, weight: Tensor) -> Tensor:
         """[experts, inputs, outputs]"""
         return weight.contiguous().mT
+
+    def transform(self, rows: Tensor, product: Product) -> Tensor:
+        """Each row through its expert."""
+        return product("down", self.gate(product("gate_up", rows)))
 
     def gate(self, y: Tensor) -> Tensor:
         if (clamp := self.spec.clamp) is None:
@@ -56,10 +66,12 @@ class AscendExperts(Experts):
         """Each token's weighted sum of its rows."""
         return torch_npu.npu_moe_token_unpermute(rows, places, weights)
 
-    def _product(self, rows: Tensor, name: str, ends: Tensor, owners: Tensor | None) -> Tensor:
+    def _product(
+        self, ends: Tensor, owners: Tensor | None, name: str, rows: Tensor, **more: Any
+    ) -> Tensor:
         """The operator is documented for one row of bias only, and not one for each expert."""
         (y,) = torch_npu.npu_grouped_matmul(
-            [rows], [getattr(self, name)], group_list=ends, group_type=0, split_item=2
+            [rows], [getattr(self, name)], group_list=ends, group_type=0, split_item=2, **more
         )
         return (
             y if owners is None else y.add_(getattr(self, f"{name}_bias").index_select(0, owners))

@@ -76,11 +76,11 @@ class Fused(AscendPaged[S]):
             q.contiguous(),
             k.flatten(2),
             v.flatten(2),
-            input_layout="TND",
-            num_query_heads=q.shape[1],
+            input_layout="TND" if q.dim() == 3 else "BSND",
+            num_query_heads=q.shape[-2],
             num_key_value_heads=k.shape[2],
             block_size=self.block_size,
-            **step.memo[Fused][1],
-            **arguments,
+            softmax_scale=self.spec.scale,
+            **step.memo[Fused][1] | arguments,
         )
         return out

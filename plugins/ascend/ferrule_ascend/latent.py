@@ -52,9 +52,7 @@ class AscendLatent(Fused[LatentSpec], LatentAttention):
             table = step.block_table.index_select(0, step.plan)
             arguments = {"block_table": table, **causal(latents.device)}
         rope = {"query_rope": q_rope, "key_rope": turned.flatten(2)}
-        mixed = self.fused(
-            q_latent, latents, latents, step, softmax_scale=self.spec.scale, **rope, **arguments
-        )
+        mixed = self.fused(q_latent, latents, latents, step, **rope, **arguments)
         return mixed[:, :heads]
 
     def _ends(self, shape: Shape, host: Layout[Ints]) -> Ints:

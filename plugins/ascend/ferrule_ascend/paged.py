@@ -6,10 +6,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ferrule.backend import NormSpec, Paged, Spec
+from ferrule.backend import AttentionSpec, LatentSpec, NormSpec, Paged
 from ferrule_ascend.norm import rms_norm
 
-S = TypeVar("S", bound=Spec)
+S = TypeVar("S", AttentionSpec, LatentSpec)
 
 _MASK_SIZE = 2048
 

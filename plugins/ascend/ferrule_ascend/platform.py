@@ -10,15 +10,18 @@ from torch_npu import npu
 from ferrule.backend import GraphBackend, Kernel, Platform
 from ferrule_ascend.attention import AscendAttention, WindowAttention
 from ferrule_ascend.attention_310p import Attention310P
+from ferrule_ascend.attention_int8 import Int8Attention
 from ferrule_ascend.communicator import HcclCommunicator
 from ferrule_ascend.experts import AscendExperts, Experts310P
 from ferrule_ascend.graphs import DecodeGraphs, UpdatedGraphs
 from ferrule_ascend.installation import require_nnal
 from ferrule_ascend.latent import AscendLatent
-from ferrule_ascend.linear import AscendLinear, Linear310P
+from ferrule_ascend.linear import AscendLinear, AscendLora, Linear310P
 from ferrule_ascend.norm import AscendNorm
 from ferrule_ascend.router import AscendRouter
 from ferrule_ascend.sampler import AscendSampler
+from ferrule_ascend.w8a8 import W8A8Experts, W8A8Linear
+from ferrule_ascend.weight_only import WeightOnly310P, WeightOnlyExperts, WeightOnlyLinear
 
 
 class AscendPlatform(Platform):
@@ -26,11 +29,17 @@ class AscendPlatform(Platform):
 
     kernels: Sequence[type[Kernel[Any]]] = (
         AscendLinear,
+        W8A8Linear,
+        WeightOnlyLinear,
+        AscendLora,
         AscendAttention,
         WindowAttention,
+        Int8Attention,
         AscendLatent,
         AscendRouter,
         AscendExperts,
+        W8A8Experts,
+        WeightOnlyExperts,
         AscendNorm,
         AscendSampler,
     )
@@ -53,7 +62,7 @@ class AscendPlatform(Platform):
 
 
 class Platform310P(AscendPlatform):
-    kernels = (Linear310P, Attention310P, Experts310P, AscendNorm)
+    kernels = (Linear310P, WeightOnly310P, Attention310P, Experts310P, AscendNorm)
     dtypes = (torch.float16,)
     max_num_seqs = 128
     max_num_batched_tokens = 2048
