@@ -40,9 +40,9 @@ def doctor(chip, **options):
 @pytest.mark.parametrize(
     ("chip", "files"),
     [
-        ("A2", "every_chip a2_and_a3 experts_and_latents quantised"),
+        ("A2", "every_chip a2_and_a3 experts_and_latents quantised engines"),
         ("A3", "every_chip a2_and_a3"),
-        pytest.param("A3", "experts_and_latents quantised", marks=pytest.mark.long),
+        pytest.param("A3", "experts_and_latents quantised engines", marks=pytest.mark.long),
         ("310P", "every_chip only_310p"),
     ],
 )

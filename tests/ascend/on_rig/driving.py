@@ -32,7 +32,7 @@ def graph_shapes(llm):
     return [shape for shape, _ in llm._pipeline.executor.runner.graphs._graphs]
 
 
-def check_mixed_batch(llm, folder, dtype):
+def mixed_batch(llm, **more):
     """Chunked prompts, a prefix hit, and decodes beside them that cross into a new block."""
     tokens = random.Random(0).choices(range(3, 300), k=330)
     prompts = [tokens[-1:], tokens[:250], tokens[:128] + tokens[260:270], tokens[280:], tokens[:3]]
@@ -41,7 +41,11 @@ def check_mixed_batch(llm, folder, dtype):
         SamplingParams(max_tokens=8 + 2 * i, ignore_eos=True, logprobs=5, **extra)
         for i, extra in enumerate(extras)
     ]
-    outputs = llm.generate(prompts, params, use_tqdm=False)
+    outputs = llm.generate(prompts, params, use_tqdm=False, **more)
     assert outputs[2].num_cached_tokens == 128
-    ours, theirs = accuracy.errors(folder, outputs, dtype)
+    return outputs
+
+
+def check_mixed_batch(llm, folder, dtype):
+    ours, theirs = accuracy.errors(folder, mixed_batch(llm), dtype)
     assert ours < 1.5 * theirs
