@@ -11,7 +11,7 @@ from ferrule.backend.formats import Format, MatrixSpec, Quantised
 from ferrule.backend.graphs import Graph, GraphBackend
 from ferrule.backend.kernel import Kernel, Spec, Weights
 from ferrule.backend.latent import LatentAttention, LatentSpec
-from ferrule.backend.linear import Linear, LinearSpec
+from ferrule.backend.linear import Layer, LayerSpec, Linear, LinearSpec
 from ferrule.backend.lora import Lora, LoraSpec
 from ferrule.backend.moe import Clamp, Experts, ExpertsSpec, Groups, Router, RouterSpec, Routing
 from ferrule.backend.norm import Norm, NormSpec
@@ -42,6 +42,8 @@ __all__ = [
     "Kernel",
     "LatentAttention",
     "LatentSpec",
+    "Layer",
+    "LayerSpec",
     "Layout",
     "Linear",
     "LinearSpec",

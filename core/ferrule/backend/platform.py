@@ -1,12 +1,13 @@
 """One device, and all that the core may ask of it."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
 
 from ferrule.backend.communicator import Communicator
 from ferrule.backend.graphs import GraphBackend
@@ -58,6 +59,20 @@ class Platform:
         """Gives back what the allocator holds but no tensor uses."""
         if hasattr(self.module, "empty_cache"):
             self.module.empty_cache()
+
+    def vacate(self, tensor: Tensor) -> Callable[[Tensor | None], object]:
+        """Frees a weight's memory. The result gives it new memory, and any data from the host."""
+        storage = tensor.untyped_storage()
+        size = storage.nbytes()  # zero, if it is shared with a weight that went before
+        storage.resize_(0)
+
+        def refill(data: Tensor | None) -> None:
+            if size > storage.nbytes():
+                storage.resize_(size)
+            if data is not None:
+                tensor.copy_(data)
+
+        return refill
 
     def graph_backend(self) -> GraphBackend | None:
         """A new backend for one engine's graphs, or None to run every step eagerly."""

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.backend import Adapters, LinearSpec, Lora, LoraSpec
-from ferrule.backend.linear import LayerSpec
+from ferrule.backend import Adapters, LayerSpec, LinearSpec, Lora, LoraSpec
 from ferrule.models.operation import Operation, Source
 from ferrule.models.stores import module_of
 

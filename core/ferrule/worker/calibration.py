@@ -49,7 +49,7 @@ def _other_caches(model: Model) -> Iterator[None]:
 
 class _Meter(AttentionBackend):
     def write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
-        pairs = torch.hypot(*k.float().chunk(2, dim=2))  # which RoPE can turn to either element
+        pairs = k.float().unflatten(2, (2, -1)).norm(dim=2)  # RoPE can turn it to either element
         self.extremes = torch.stack([pairs.repeat(1, 1, 2), v.float().abs()]).amax(dim=1)
 
     def attend(self, q: Tensor, step: Step) -> Tensor:

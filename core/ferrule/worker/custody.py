@@ -58,7 +58,7 @@ class Custody:
         """The tensors that have been given since the origin was loaded."""
         self._lost: set[Hashable] = set()
         """The parts of the model that hold no weights, or ones that do not go with the rest."""
-        self._away: list[tuple[Tensor, int, Tensor | None]] = []
+        self._away: list[tuple[Callable[[Tensor | None], object], Tensor | None]] = []
 
     @property
     def is_away(self) -> bool:
@@ -70,21 +70,15 @@ class Custody:
 
     def put_away(self, keep: bool) -> None:
         """Frees the device's memory. The tensors stay, so every kernel still has its own."""
-        tensors = {x.data_ptr(): x for x in self._model.tensors() if x.numel()}.values()
+        tensors = {(x.data_ptr(), x.shape): x for x in self._model.tensors() if x.numel()}.values()
         copies = [x.to("cpu", copy=True) if keep else None for x in tensors]
-        self._away = [
-            (x, x.untyped_storage().nbytes(), copy) for x, copy in zip(tensors, copies, strict=True)
-        ]
         if not keep:
             self._lost = self._model.parts()
-        for tensor in tensors:
-            tensor.untyped_storage().resize_(0)
+        self._away = list(zip(map(self._platform.vacate, tensors), copies, strict=True))
 
     def bring_back(self) -> None:
-        for tensor, size, copy in self._away:
-            tensor.untyped_storage().resize_(size)
-            if copy is not None:
-                tensor.copy_(copy)
+        for refill, copy in self._away:
+            refill(copy)
         self._away = []
 
     def stage(self, new: NewWeights) -> Staged:

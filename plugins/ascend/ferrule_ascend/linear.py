@@ -1,11 +1,24 @@
 """Products with weights in NZ, the tiled layout that the matrix unit reads."""
 
+from typing import TypeVar
+
 import torch_npu
 from torch import Tensor
 
-from ferrule.backend import Linear, LinearSpec, Lora, LoraSpec, MatrixSpec, NormSpec, Weights
-from ferrule.backend.linear import L, Layer
+from ferrule.backend import (
+    Layer,
+    LayerSpec,
+    Linear,
+    LinearSpec,
+    Lora,
+    LoraSpec,
+    MatrixSpec,
+    NormSpec,
+    Weights,
+)
 from ferrule_ascend.norm import refuse_norm, rms_norm
+
+L = TypeVar("L", bound=LayerSpec)
 
 TILE = 16
 

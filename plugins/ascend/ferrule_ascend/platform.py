@@ -1,11 +1,12 @@
 """Starts an NPU, and gives each generation of chip its kernels."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch_npu import npu
+from torch import Tensor
+from torch_npu import Format, get_npu_format, npu
 
 from ferrule.backend import GraphBackend, Kernel, Platform
 from ferrule_ascend.attention import AscendAttention, WindowAttention
@@ -16,7 +17,7 @@ from ferrule_ascend.experts import AscendExperts, Experts310P
 from ferrule_ascend.graphs import DecodeGraphs, UpdatedGraphs
 from ferrule_ascend.installation import require_nnal
 from ferrule_ascend.latent import AscendLatent
-from ferrule_ascend.linear import AscendLinear, AscendLora, Linear310P
+from ferrule_ascend.linear import AscendLinear, AscendLora, Linear310P, to_nz
 from ferrule_ascend.norm import AscendNorm
 from ferrule_ascend.router import AscendRouter
 from ferrule_ascend.sampler import AscendSampler
@@ -56,6 +57,19 @@ class AscendPlatform(Platform):
         self._can_capture = os.environ.get("TASK_QUEUE_ENABLE") != "2"
         if not self._can_capture:
             self.notes.append("TASK_QUEUE_ENABLE=2 rules out graphs: unset it for faster decoding")
+
+    def vacate(self, tensor: Tensor) -> Callable[[Tensor | None], object]:
+        """Storage in NZ cannot be resized, and a copy into it must come from NZ."""
+        if get_npu_format(tensor) != Format.FRACTAL_NZ:
+            return super().vacate(tensor)
+        shape = tensor.shape
+        tensor.set_()  # type: ignore[call-overload]
+
+        def refill(data: Tensor | None) -> None:
+            new = to_nz(tensor.new_empty(shape) if data is None else data.to(self.device))
+            tensor.set_(new.untyped_storage(), 0, shape, new.stride())
+
+        return refill
 
     def graph_backend(self) -> GraphBackend | None:
         return UpdatedGraphs() if self._can_capture else None

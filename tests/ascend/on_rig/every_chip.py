@@ -86,6 +86,24 @@ def test_other_shapes_are_served_or_fall_back(tmp_path, family, settings, attent
     check_mixed_batch(llm, tmp_path, torch.float16)
 
 
+@pytest.mark.parametrize("level", [1, 2])
+@pytest.mark.parametrize("options", [{}, {"quantization": "int8"}])
+def test_weights_in_nz_sleep_and_wake_in_nz(model, level, options):
+    llm = start(model, **options)
+    tensors = list(llm._pipeline.executor.worker.model.tensors())
+
+    def state():
+        params = SamplingParams(max_tokens=3, temperature=0, logprobs=0)
+        (output,) = llm.generate([[5, 6, 7]], params, use_tqdm=False)
+        return output.outputs[0].cumulative_logprob, list(map(torch_npu.get_npu_format, tensors))
+
+    before = state()
+    llm.sleep(level)
+    assert not any(x.untyped_storage().nbytes() for x in tensors)
+    llm.wake_up()
+    assert state() == before
+
+
 def test_graphs_stop_at_their_cap(model, monkeypatch, caplog):
     monkeypatch.setattr(AclGraphs, "max_graphs", 2)
     llm = start(model)
