@@ -51,6 +51,12 @@ ATTENTIONS = {
     "llama-4-chunk": attention_spec(40, 8, 128, qk_norm=True, chunk=8192),
     "phi-3-mini": attention_spec(32, 32, 96, window=2047),
     "qwen3-next": attention_spec(16, 2, 256, qk_norm=True),
+    "gemma-2-9b-fp8": attention_spec(16, 8, 256, soft_cap=50.0, cache_codes="fp8"),
+    "gpt-oss-window-fp8": attention_spec(64, 8, 64, window=128, sinks=True, cache_codes="fp8"),
+    "llama-3.1-8b-fp8": attention_spec(32, 8, 128, cache_codes="fp8"),
+    "llama-3.2-1b-fp8": attention_spec(32, 8, 64, cache_codes="fp8"),
+    "phi-3-mini-int8": attention_spec(32, 32, 96, window=2047, cache_codes="int8"),
+    "qwen3-0.6b-fp8": attention_spec(16, 8, 128, qk_norm=True, cache_codes="fp8"),
 }
 LINEARS = {
     "gemma-3-4b-gate_up": linear_spec(2560, 10240, "norm geglu"),

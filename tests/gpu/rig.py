@@ -20,6 +20,7 @@ from ferrule.backend import (
 from ferrule.discovery import Plugins
 from ferrule.models.choice import Chooser
 from ferrule.protocol import Reach
+from ferrule.testing.numerics import random_weight
 from ferrule.testing.steps import reference_for
 from ferrule_gpu import GpuPlatform, Target
 from ferrule_gpu.attention import GpuAttention
@@ -85,6 +86,8 @@ def loaded_pair(interface, spec, on, reference=None):
         + ("norm" in name)
         for name, shape in spec.weight_shapes.items()
     }
+    if shape := spec.weight_shapes.get("cache_scales"):
+        weights["cache_scales"] = random_weight("cache_scales", shape, torch.float32).to(DEVICE)
     pair = kernel(spec, on), reference(dataclasses.replace(spec, dtype=torch.float32), on)
     pair[0].load(weights)
     pair[1].load({name: weight.float() for name, weight in weights.items()})
@@ -142,7 +145,9 @@ class AttentionPair:
         )
         for layer in self.kernel, self.reference:
             layer.rope = torch.cat([angles.cos(), angles.sin()], dim=1)
-            layer.cache = tuple(part.fill_(torch.nan) for part in layer.allocate(len(self.free)))
+            layer.cache = layer.allocate(len(self.free))
+            for part in layer.cache:
+                part.view(torch.uint8).fill_(255)  # NaN at every width
         self.blocks, self.lengths, self.reach = {}, {}, Reach(spec.window, spec.chunk)
 
     def share(self, request, source, num_blocks):

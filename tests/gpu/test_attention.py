@@ -14,18 +14,25 @@ SPECS = {
     "ungrouped float16": rig.attention_spec(1, 1, 64, dtype=torch.float16),
     "many queries": rig.attention_spec(12, 1, 16),
 }
+CODED = {
+    "fp8": rig.attention_spec(3, 1, 48, qk_norm=True, cache_codes="fp8"),
+    "int8": rig.attention_spec(4, 2, 32, dtype=torch.float16, cache_codes="int8"),
+}
 
 # Each reach spans blocks, so that some tiles need no mask and some blocks are given back.
 FEATURED = {
     "window": rig.attention_spec(2, 1, 16, True, 600, late_norm=True, soft_cap=1.5, sinks=True),
     "chunk": rig.attention_spec(2, 1, 16, chunk=700, sinks=True),
+    "fp8": rig.attention_spec(
+        2, 1, 16, True, 600, late_norm=True, soft_cap=1.5, sinks=True, cache_codes="fp8"
+    ),
 }
 REACHES = [Reach(), Reach(window=1), Reach(window=300), Reach(window=5000), Reach(chunk=8200)]
 
 
-@pytest.fixture(params=SPECS)
+@pytest.fixture(params=[*SPECS, *(pytest.param(name, marks=pytest.mark.long) for name in CODED)])
 def pair(request):
-    return rig.AttentionPair(SPECS[request.param], rig.platform(), 4096)
+    return rig.AttentionPair((SPECS | CODED)[request.param], rig.platform(), 4096)
 
 
 def check(pair, counts, **options):

@@ -58,7 +58,7 @@ def test_what_the_rules_pick_compiles_within_the_limits_of_the_target(arguments)
     assert within_limits("compile_for", arguments)[1] > DENSE
 
 
-@for_each(("sm_90", "gpt-oss-window", "1"))
+@for_each(("sm_90", "gpt-oss-window", "1"), ("sm_86", "gpt-oss-window-fp8", "1"))
 def test_so_do_layers_with_other_features(arguments):
     assert within_limits("compile_layers", arguments)[1] > {"decode", "prefill", "norm_spans"}
 

@@ -32,8 +32,11 @@ def picked_for_linear():
 
 
 def picked_for_attention(rule):
-    layers = *MODELS.values(), *ATTENTIONS.values()
-    heads = {attention_tiles.Heads(x.kv_heads, x.heads // x.kv_heads, x.head_size) for x in layers}
+    layers = *(model.attention() for model in MODELS.values()), *ATTENTIONS.values()
+    heads = {
+        attention_tiles.Heads(x.kv_heads, x.heads // x.kv_heads, x.head_size, bool(x.cache_codes))
+        for x in layers
+    }
     return set(itertools.starmap(rule, itertools.product(TARGETS.values(), heads, SHAPES)))
 
 

@@ -54,7 +54,7 @@ class ClusterAttention(GpuAttention):
             "decode",
             spec.dtype,
             *(qkv, *self._norms(), self.rope, *self.cache),
-            *(step.block_table, step.lengths, out, step.shape.requests, *self._heads),
+            *(step.block_table, step.lengths, out, step.shape.requests, *self._sizes),
             *(step.block_table.shape[1], self._window, self._scale, self._eps, *tile),
         )
         return out
@@ -90,7 +90,7 @@ class HopperAttention(ClusterAttention):
             self.spec.dtype,
             *(qkv, self._norms()[0], self.rope, *self.cache, step.block_table),
             *(step.positions, step.plan[division.prefills], members, to, len(self.cache[0])),
-            *(*self._heads, step.block_table.shape[1], self._scale, self._eps, blocks),
+            *(*self._sizes, step.block_table.shape[1], self._scale, self._eps, blocks),
         )
 
 

@@ -8,7 +8,16 @@ from torch import Tensor
 from triton import next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ferrule.backend import AttentionBackend, AttentionSpec, Ints, Layout, Platform, Shape, Step
+from ferrule.backend import (
+    AttentionBackend,
+    AttentionSpec,
+    Ints,
+    Layout,
+    Platform,
+    Shape,
+    Step,
+    Weights,
+)
 from ferrule_gpu import attention_plan
 from ferrule_gpu.attention_plan import BLOCK_SIZE, Division
 from ferrule_gpu.attention_tiles import Heads
@@ -19,7 +28,9 @@ _WRITE_TOKENS = 16
 
 
 class GpuAttention(AttentionBackend):
-    handles = frozenset({"qk_norm", "late_norm", "window", "chunk", "soft_cap", "sinks"})
+    handles = frozenset(
+        {"qk_norm", "late_norm", "window", "chunk", "soft_cap", "sinks", "fp8_cache", "int8_cache"}
+    )
     capturable = True
     # A tile then lies within one block, and can be copied whole.
     block_size = BLOCK_SIZE
@@ -27,10 +38,11 @@ class GpuAttention(AttentionBackend):
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
         super().__init__(spec, platform)
         self._launch = launcher_of(platform)
-        self._heads = Heads(spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size)
+        self._sizes = spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size
+        self._heads = Heads(*self._sizes, coded=spec.cache_codes is not None)
         self._reach = spec.reach
         self._constants = {
-            **dict(zip(("KV_HEADS", "GROUP", "D"), self._heads, strict=True)),
+            **dict(zip(("KV_HEADS", "GROUP", "D"), self._sizes, strict=True)),
             "NORM": spec.qk_norm and ("after" if spec.late_norm else "before"),
         }
         self._window = spec.window or 2**30
@@ -46,10 +58,19 @@ class GpuAttention(AttentionBackend):
             return "takes at most 64 query heads for each KV head"
         return refuse_wide_dtype(spec)
 
+    def pack(self, weights: Weights) -> Weights:
+        """Puts the keys' scales in the order in which RoPE leaves a head."""
+        if not self.spec.cache_codes:
+            return weights
+        keys, values = weights["cache_scales"]
+        keys = torch.stack(keys.chunk(2, dim=1), dim=2).flatten(1)
+        return weights | {"cache_scales": torch.stack([keys, values])}
+
     def allocate(self, num_blocks: int) -> tuple[Tensor, ...]:
         spec = self.spec
         shape = (2, num_blocks * spec.kv_heads * self.block_size, spec.head_size)
-        return torch.empty(shape, dtype=spec.dtype, device=self.platform.device).unbind()
+        dtype = {None: spec.dtype, "fp8": torch.uint8, "int8": torch.int8}[spec.cache_codes]
+        return torch.empty(shape, dtype=dtype, device=self.platform.device).unbind()
 
     def plan_size(self, shape: Shape) -> int:
         return int(self._divide(shape).prefills.stop)
@@ -83,11 +104,14 @@ class GpuAttention(AttentionBackend):
     def _sinks(self) -> Tensor | None:
         return self.sinks if self.spec.sinks else None
 
+    def _scales(self) -> Tensor | None:
+        return self.cache_scales if self.spec.cache_codes else None
+
     def _write(self, qkv: Tensor, step: Step) -> None:
         self._launch(
             heads.write_cache,
             (-(-step.shape.tokens // _WRITE_TOKENS) * self.spec.kv_heads,),
-            *(qkv, self._norms()[1], self.rope, *self.cache),
+            *(qkv, self._norms()[1], self._scales(), self.rope, *self.cache),
             *(step.positions, step.slots, step.shape.tokens, self._eps),
             BT=_WRITE_TOKENS,
             **self._constants,
@@ -104,9 +128,9 @@ class GpuAttention(AttentionBackend):
         self._launch(
             prefill.prefill,
             (division.num_prefills * self.spec.kv_heads,),
-            *(qkv, self._norms()[0], self._sinks(), self.rope, *self.cache, *copiers),
-            *(step.block_table, step.positions, step.plan[division.prefills], members, out, parts),
-            *(step.block_table.shape[1], self._scale, self._eps),
+            *(qkv, self._norms()[0], self._sinks(), self._scales(), self.rope, *self.cache),
+            *(*copiers, step.block_table, step.positions, step.plan[division.prefills], members),
+            *(out, parts, step.block_table.shape[1], self._scale, self._eps),
             WINDOW=self.spec.window,
             CHUNK=self.spec.chunk,
             SLOPE=self._slope,
@@ -124,7 +148,7 @@ class GpuAttention(AttentionBackend):
         self._launch(
             decode.decode,
             (division.num_decodes * self.spec.kv_heads,),
-            *(qkv, *self._norms(), self._sinks(), self.rope, *self.cache),
+            *(qkv, *self._norms(), self._sinks(), self._scales(), self.rope, *self.cache),
             *(step.block_table, step.plan[division.decodes], out, parts, step.block_table.shape[1]),
             *(self._window, self._scale, self._eps, int(division.num_prefills > 0)),
             *(tile.release, tile.prefetch_tiles),

@@ -1,7 +1,7 @@
 """How attention is cut into programs, by rules over the step's shape and the device.
 
 The context is at most the layer's reach. The rules for heads wider than 128 keep spills out of the
-loops, and are not yet measured.
+loops. Neither they nor those for a cache of codes are yet measured.
 """
 
 from typing import NamedTuple
@@ -21,6 +21,8 @@ class Heads(NamedTuple):
     group: int
     """Query heads for each KV head."""
     size: int
+    coded: bool = False
+    """The cache has one byte an element."""
 
 
 class DecodeTile(NamedTuple):
@@ -61,6 +63,8 @@ def decode(target: Target, heads: Heads, shape: Shape) -> DecodeTile:
     else:
         programs = (2 if pairs > 3 * sms else 3) * sms
         tile = DecodeTile(most, 4, 5 if narrow else 3, programs, release=AT_START)
+        if heads.coded and not narrow:  # four programs fit a processor, and hide the widening
+            tile = tile._replace(tokens=most // 2, stages=5)
     tokens, stages = _fitted(target, heads, tile.tokens, tile.stages, 16)
     return tile._replace(tokens=tokens, stages=stages)
 

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ferrule_gpu.kernels import heads, overlap
+from ferrule_gpu.kernels.cache_codes import as_queries, narrow, widen
 from ferrule_gpu.kernels.heads import NOTHING, padded
 from ferrule_gpu.kernels.overlap import release_if, wait
 
@@ -28,6 +29,7 @@ def load_tokens(
 
 @triton.jit
 def attend(state, q, k, v, start, oldest, end, scale, SLOPE: tl.constexpr, TALL: tl.constexpr):
+    k, v = widen(k), widen(v)
     scores = tl.trans(tl.dot(k, tl.trans(q))) if TALL else tl.dot(q, tl.trans(k))
     at = start + tl.arange(0, k.shape[0])[None, :]
     scores = tl.where((at >= oldest) & (at < end), heads.capped(scores, SLOPE), -float("inf"))
@@ -43,6 +45,7 @@ def decode(
     QNorm,
     KNorm,
     Sinks,
+    Scales,
     Rope,
     Keys,
     Values,
@@ -91,14 +94,17 @@ def decode(
     if EARLY:
         early_k, early_v = load_tokens(caches, table, head, start, end, KV_HEADS, D, BT)
     if PDL:
+        ROW_BYTES: tl.constexpr = D * Keys.dtype.element_ty.primitive_bitwidth // 8
         at = start + (EARLY + tl.arange(0, THREADS)) * BT
         wanted = (at < end) & (tl.arange(0, THREADS) < prefetch_tiles)
         row = heads.find_row(table, tl.where(wanted, at, 0), head, KV_HEADS)
-        num_bytes = tl.where(wanted, tl.minimum(end - at, BT) * (2 * D), 0)
+        num_bytes = tl.where(wanted, tl.minimum(end - at, BT) * ROW_BYTES, 0)
         overlap.prefetch(Keys + row.to(tl.int64) * D, num_bytes, PDL)
         overlap.prefetch(Values + row.to(tl.int64) * D, num_bytes, PDL)
     angles = heads.load_halves(Rope + position * D, D)
     q_norm, k_norm = heads.load_norm(QNorm, D), heads.load_norm(KNorm, D)
+    k_scales = heads.load_scales(Scales, head, D)
+    v_scales = heads.load_scales(Scales, KV_HEADS + head, D)
     new_row = heads.find_row(table, position, head, KV_HEADS)
     ROWS: tl.constexpr = max(padded(GROUP), 8 if TALL else 16)
     if Sinks is not None:
@@ -113,12 +119,15 @@ def decode(
     key = source + (GROUP * KV_HEADS + head) * D
     new_v = tl.load(key + KV_HEADS * D + d, mask=d < D, other=0.0, cache_modifier=".cg")
     q = heads.rotate(source + query_head[:, None] * D, angles, q_norm, eps, D, NORM)
-    new_k = heads.rotate(key, angles, k_norm, eps, D, NORM)
+    q = as_queries(q, k_scales, Keys)
+    new_k = narrow(heads.rotate(key, angles, k_norm, eps, D, NORM), k_scales, Keys)
+    new_v = narrow(new_v, v_scales, Values)
     newest = end == position
     tl.store(Keys + new_row.to(tl.int64) * D + d, new_k, mask=newest & (d < D))
     tl.store(Values + new_row.to(tl.int64) * D + d, new_v, mask=newest & (d < D))
 
     # The softmax starts from the new token, which so needs no trip through the cache.
+    new_k, new_v = widen(new_k), widen(new_v)
     own_score = heads.capped(tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1), SLOPE) * scale
     total = tl.zeros((ROWS,), tl.float32) + newest.to(tl.float32)
     state = (total[:, None] * new_v.to(tl.float32), tl.where(newest, own_score, NOTHING), total)
@@ -129,6 +138,7 @@ def decode(
         state = attend(state, q, k, v, first, oldest, end, scale, SLOPE, TALL)
     release_if(release == overlap.AFTER_LOOP, PDL)
 
+    state = (state[0] * v_scales, state[1], state[2])
     if Sinks is not None:
         state = heads.absorb_sinks(state, sinks, newest)
     if part < 0:

@@ -9,6 +9,7 @@ import math
 import triton
 import triton.language as tl
 
+from ferrule_gpu.kernels.cache_codes import narrow
 from ferrule_gpu.kernels.overlap import release_if, wait
 
 PAGE = tl.constexpr(128)
@@ -60,6 +61,16 @@ def load_norm(Weight, D: tl.constexpr):
 
 
 @triton.jit
+def load_scales(Scales, head, D: tl.constexpr):
+    """Of one head of the cache. The values' follow those of all the keys."""
+    if Scales is None:
+        return 1.0
+    else:
+        d = tl.arange(0, padded(D))[None, :]
+        return tl.load(Scales + head * D + d, mask=d < D, other=1.0)
+
+
+@triton.jit
 def normed(a, b, weights, eps, D: tl.constexpr):
     factor = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / D + eps)
     return a * factor * weights[0], b * factor * weights[1]
@@ -67,7 +78,7 @@ def normed(a, b, weights, eps, D: tl.constexpr):
 
 @triton.jit
 def rotate(pointers, angles, weights, eps, D: tl.constexpr, NORM: tl.constexpr):
-    """Loads heads and applies RoPE. NORM is "before" that, "after" it, or None."""
+    """Loads heads and applies RoPE, in float32. NORM is "before" that, "after" it, or None."""
     a, b = load_halves(pointers, D, ".cg")  # past L1, which only a wait is sure to refresh
     if NORM == "before":
         a, b = normed(a, b, weights, eps, D)
@@ -75,7 +86,7 @@ def rotate(pointers, angles, weights, eps, D: tl.constexpr, NORM: tl.constexpr):
     a, b = a * cos - b * sin, b * cos + a * sin
     if NORM == "after":
         a, b = normed(a, b, weights, eps, D)
-    return tl.reshape(tl.join(a, b).to(pointers.dtype.element_ty), (a.shape[0], padded(D)))
+    return tl.reshape(tl.join(a, b), (a.shape[0], padded(D)))
 
 
 @triton.jit
@@ -127,6 +138,7 @@ def store_part(Parts, row, state, live, D: tl.constexpr):
 def write_cache(
     QKV,
     KNorm,
+    Scales,
     Rope,
     Keys,
     Values,
@@ -148,10 +160,11 @@ def write_cache(
     token = tl.minimum(token, num_tokens - 1)
     angles, slot = load_halves(Rope + tl.load(Positions + token) * D, D), tl.load(Slots + token)
     weights = load_norm(KNorm, D)
+    k_scales, v_scales = load_scales(Scales, head, D), load_scales(Scales, KV_HEADS + head, D)
     wait(PDL)
     key = QKV + token.to(tl.int64) * ((GROUP + 2) * KV_HEADS * D) + (GROUP * KV_HEADS + head) * D
-    k = rotate(key, angles, weights, eps, D, NORM)
-    v = tl.load(key + KV_HEADS * D + d, mask=live)
+    k = narrow(rotate(key, angles, weights, eps, D, NORM), k_scales, Keys)
+    v = narrow(tl.load(key + KV_HEADS * D + d, mask=live), v_scales, Values)
     place = cache_row(slot // PAGE, head, slot % PAGE, KV_HEADS).to(tl.int64) * D + d
     tl.store(Keys + place, k, mask=live)
     tl.store(Values + place, v, mask=live)

@@ -39,7 +39,8 @@ def store_rows(pointers, rows, live, D: tl.constexpr):
 
 @triton.jit
 def load_turned(pointers, angles, R: tl.constexpr):
-    return heads.rotate(pointers, angles, weights=None, eps=None, D=R, NORM=None)
+    turned = heads.rotate(pointers, angles, weights=None, eps=None, D=R, NORM=None)
+    return turned.to(pointers.dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ferrule_gpu.kernels import heads
+from ferrule_gpu.kernels.cache_codes import as_queries, widen
 from ferrule_gpu.kernels.heads import NOTHING, padded
 from ferrule_gpu.kernels.overlap import release_if, wait
 
@@ -35,6 +36,7 @@ def prefill(
     QKV,
     QNorm,
     Sinks,
+    Scales,
     Rope,
     Keys,
     Values,
@@ -82,10 +84,11 @@ def prefill(
         source = QKV + token.to(tl.int64) * ((GROUP + 2) * KV_HEADS * D) + query_head * D
         angles = heads.load_halves(Rope + position[:, None] * D, D)
         weights = heads.load_norm(QNorm, D)
+        k_scales = heads.load_scales(Scales, head, D)
         wait(PDL)
         # No sooner, since the decode kernel reads the cache ahead of its own wait.
         release_if(True, PDL)
-        q = heads.rotate(source[:, None], angles, weights, eps, D, NORM)
+        q = as_queries(heads.rotate(source[:, None], angles, weights, eps, D, NORM), k_scales, Keys)
 
         state = (
             tl.zeros((BM, padded(D)), tl.float32),
@@ -102,8 +105,8 @@ def prefill(
             row = heads.find_row(table, at, head, KV_HEADS)
             k = load_whole(Keys, KeyCopier, row, D, BT)
             v = load_whole(Values, ValueCopier, row, D, BT)
-            scores = heads.capped(tl.dot(q, tl.trans(k)), SLOPE)
-            state = heads.absorb(state, scores, v, scale, False)
+            scores = heads.capped(tl.dot(q, tl.trans(widen(k))), SLOPE)
+            state = heads.absorb(state, scores, widen(v), scale, False)
         if Members is None or BOUNDED:
             for i in tl.range(edge - (inner - start), end, BT, num_stages=STAGES if BOUNDED else 1):
                 at = tl.where(i < edge, i - (edge - inner), i) if BOUNDED else i
@@ -114,9 +117,11 @@ def prefill(
                 seen = keys[None, :] <= position[:, None]
                 if BOUNDED:
                     seen &= keys[None, :] >= oldest[:, None]
-                scores = tl.where(seen, heads.capped(tl.dot(q, tl.trans(k)), SLOPE), -float("inf"))
-                state = heads.absorb(state, scores, v, scale, False)
+                scores = heads.capped(tl.dot(q, tl.trans(widen(k))), SLOPE)
+                scores = tl.where(seen, scores, -float("inf"))
+                state = heads.absorb(state, scores, widen(v), scale, False)
 
+        state = (state[0] * heads.load_scales(Scales, KV_HEADS + head, D), state[1], state[2])
         if Sinks is not None:
             last = (start <= position) & (position < end)
             state = heads.absorb_sinks(state, tl.load(Sinks + query_head), last)
