@@ -15,11 +15,11 @@ void linear(Address x, Address weight, Address bias, Address out, int rows, int 
             bool swiglu, bool residual, float eps, int tiles, int depth, int warps, int release,
             int prefetch_bytes, bool bfloat16, bool dependent_launch, Address stream);
 
-// CUDA only, from Hopper on.
-void decode(Address qkv, Address q_norm, Address k_norm, Address rope, Address keys, Address values,
-            Address table, Address lengths, Address out, int requests, int kv_heads, int group,
-            int head_size, int table_width, int window, float scale, float eps, int splits,
-            int warps, int release, int prefetch_rounds, bool claims_l1, bool bfloat16,
+// CUDA only, from Hopper on. If there are `scales`, the cache is fp8.
+void decode(Address qkv, Address q_norm, Address k_norm, Address scales, Address rope, Address keys,
+            Address values, Address table, Address lengths, Address out, int requests, int kv_heads,
+            int group, int head_size, int table_width, int window, float scale, float eps,
+            int splits, int warps, int release, int prefetch_rounds, bool claims_l1, bool bfloat16,
             bool dependent_launch, Address stream);
 
 // CUDA only, on Hopper alone.

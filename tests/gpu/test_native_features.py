@@ -42,6 +42,8 @@ def test_geglu_is_left_to_triton(hopper):
     [
         ({}, ["prefill", "decode"]),
         ({"window": 300}, ["decode"]),
+        ({"cache_codes": "fp8"}, ["decode"]),
+        ({"cache_codes": "int8"}, []),
         ({"late_norm": True}, []),
         ({"chunk": 300}, []),
         ({"soft_cap": 1.5}, []),

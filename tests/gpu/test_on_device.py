@@ -79,8 +79,9 @@ def test_native_linear_layers_take_every_feature(features, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("sizes", [(8, 1, 64), (7, 1, 128), (4, 4, 128)])
-def test_native_attention_is_right_at_the_edges_of_blocks(sizes, dtype):
-    spec = rig.attention_spec(*sizes, qk_norm=True, dtype=dtype)
+@pytest.mark.parametrize("codes", [None, "fp8"])
+def test_native_attention_is_right_at_the_edges_of_blocks(sizes, dtype, codes):
+    spec = rig.attention_spec(*sizes, qk_norm=True, dtype=dtype, cache_codes=codes)
     pair = rig.AttentionPair(spec, rig.platform("native"), 2**15)
     lengths = dict(enumerate([1, 14, 126, 127, 128, 257, 900]))
     errors = [pair.error(lengths | {"filler": 4000}, context=4096)]

@@ -33,7 +33,7 @@ class ClusterAttention(GpuAttention):
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
         super().__init__(spec, platform)
-        self._decodes_natively = spec.features <= {"qk_norm", "window"}
+        self._decodes_natively = spec.features <= {"qk_norm", "window", "fp8_cache"}
 
     @classmethod
     def refuses(cls, spec: AttentionSpec) -> str | None:
@@ -53,7 +53,7 @@ class ClusterAttention(GpuAttention):
         self._launch.call_native(
             "decode",
             spec.dtype,
-            *(qkv, *self._norms(), self.rope, *self.cache),
+            *(qkv, *self._norms(), self._scales(), self.rope, *self.cache),
             *(step.block_table, step.lengths, out, step.shape.requests, *self._sizes),
             *(step.block_table.shape[1], self._window, self._scale, self._eps, *tile),
         )
@@ -105,7 +105,8 @@ def choose(target: Target, heads: Heads, shape: Shape) -> ClusterTile | None:
         splits = min(6, max(3 * sms // 4 // pairs, 2 if 2 * pairs <= sms else 1))
         warps = 12 if splits == 1 and heads.size == 64 else 8
         if pairs > sms:  # few enough that a processor's registers hold all its blocks at once
-            warps = min(8, (20 if heads.size == 64 else 12) // -(-pairs // sms))
+            resident = 12 if heads.size == 128 else 16 if heads.coded else 20
+            warps = min(8, resident // -(-pairs // sms))
         release = AFTER_WAIT if shape.requests == 1 else AT_START
         # From so many rows on, the linear layers fill shared memory.
         claims_l1 = shape.requests > MAX_ROWS and pairs * heads.size >= 120 * sms
