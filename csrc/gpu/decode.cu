@@ -280,10 +280,10 @@ __global__ void __launch_bounds__(MAX_WARPS* LANES) attend(Problem<T, E> p) {
 
   const T* heads = p.qkv + size_t(request) * (p.group + 2) * p.kv_heads * D;
   const T* key = heads + (p.group * p.kv_heads + head) * D;
-  const T *value = key + p.kv_heads * D,
-          *own = warp < p.group ? heads + (head * p.group + warp) * D : key;
-  E *new_key = reinterpret_cast<E*>(fresh[p.group]),
-    *new_value = reinterpret_cast<E*>(fresh[p.group + 1]);
+  const T* value = key + p.kv_heads * D;
+  const T* own = warp < p.group ? heads + (head * p.group + warp) * D : key;
+  E* new_key = reinterpret_cast<E*>(fresh[p.group]);
+  E* new_value = reinterpret_cast<E*>(fresh[p.group + 1]);
   const bool copies = lane < D * sizeof(E) / 16;
   if (warp <= p.group) {
     auto keep = [&](int j, float2 pair) {

@@ -27,9 +27,10 @@ void matmul(Address x, Address weight, Address bias, Address out, int rows, int 
             bool swiglu, bool residual, float eps, int height, int width, int splits, int stages,
             int blocks, bool bfloat16, bool dependent_launch, Address stream);
 
-void prefill(Address qkv, Address q_norm, Address rope, Address keys, Address values, Address table,
-             Address positions, Address items, Address members, Address out, int cache_rows,
-             int kv_heads, int group, int head_size, int table_width, float scale, float eps,
-             int blocks, bool bfloat16, bool dependent_launch, Address stream);
+void prefill(Address qkv, Address q_norm, Address scales, Address rope, Address keys,
+             Address values, Address table, Address positions, Address items, Address members,
+             Address out, int cache_rows, int kv_heads, int group, int head_size, int table_width,
+             float scale, float eps, int blocks, bool bfloat16, bool dependent_launch,
+             Address stream);
 
 }  // namespace ferrule

@@ -1,14 +1,15 @@
 // Attention for many queries on Hopper, over the items of ferrule_gpu/kernels/prefill.py.
 //
-// A block stays for many items. One thread copies keys and values ahead. Warpgroups take 64
-// queries each, and take turns at the matrix units: one's softmax runs under another's products.
+// A block stays for many items. One thread copies keys and values ahead, or a whole warpgroup if it
+// has to widen them. The other warpgroups take 64 queries each, and take turns at the matrix units:
+// one's softmax runs under another's products.
 #include "heads.cuh"
 #include "products.cuh"
 
 namespace ferrule {
 namespace {
 
-constexpr int QUERIES = 64, STAGES = 3;
+constexpr int QUERIES = 64;
 
 // With narrow heads the softmax outlasts the products, and the registers hold a third warpgroup.
 template <int D>
@@ -18,28 +19,31 @@ struct Item {
   int request, first, count, start, end, part, parts;
 };
 
-template <typename T>
+template <typename T, typename E>
 struct Problem {
-  CUtensorMap keys, values;
+  std::conditional_t<CODED<E>, const E*, CUtensorMap> keys, values;
   const T *qkv, *q_norm;
-  const float* rope;
+  const float *scales, *rope;
   const int *table, *positions, *items, *members;
   void* out;
   int kv_heads, group, table_width;
   float scale, eps;
 };
 
-template <int D>
+template <typename E, int D>
 struct Shared {
+  static constexpr int STAGES = CODED<E> && D == 128 ? 2 : 3;  // the codes take the room of one
   Slab<QUERIES> queries[TEAMS<D>][D / SLAB];
   Slab<PAGE> keys[STAGES][D / SLAB], values[STAGES][D / SLAB];
   Handover key_turns[STAGES], value_turns[STAGES];
+  // Two blocks' keys and values on their way in. A thread reads only what it has fetched itself.
+  uint4 codes[2][2][D / 16][CODED<E> ? WARPGROUP : 1];
 };
 
 // Calls work(item, kv_head) for this block's share. Items come longest first, so dealing them out
 // forwards and backwards in turn evens the shares.
-template <typename T, typename Work>
-__device__ void for_each_item(const Problem<T>& p, Work work) {
+template <typename T, typename E, typename Work>
+__device__ void for_each_item(const Problem<T, E>& p, Work work) {
   const int total = p.items[0] * p.kv_heads;
   for (int round = 0;; round++) {
     const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
@@ -48,10 +52,21 @@ __device__ void for_each_item(const Problem<T>& p, Work work) {
   }
 }
 
-// Blocks of the cache go last to first, so that those which need a mask come first.
-template <typename T, int D>
-__device__ void produce(const Problem<T>& p, Shared<D>& shared) {
+// Calls work(row) for the blocks of the cache, last to first, so that those which need a mask come
+// first.
+template <typename T, typename E, typename Work>
+__device__ void for_each_block(const Problem<T, E>& p, Work work) {
   if (!p.members) wait();  // a shared prefix is from earlier steps
+  for_each_item(p, [&](const Item& item, int head) {
+    const int* table = p.table + item.request * p.table_width;
+    for (int index = (item.end - 1) / PAGE; index >= item.start / PAGE; index--)
+      work((table[index] * p.kv_heads + head) * PAGE);
+  });
+}
+
+template <typename T, int D>
+__device__ void produce(const Problem<T, T>& p, Shared<T, D>& shared) {
+  constexpr int STAGES = Shared<T, D>::STAGES;
   int use = 0;
   auto fetch = [&](Handover* turns, Slab<PAGE>(*buffers)[D / SLAB], const CUtensorMap& map,
                    int row) {
@@ -59,15 +74,53 @@ __device__ void produce(const Problem<T>& p, Shared<D>& shared) {
     turn.begin_filling(use / STAGES, sizeof(buffers[0]));
     for (int s = 0; s < D / SLAB; s++) turn.copy(&buffers[use % STAGES][s], map, row, s * SLAB);
   };
-  for_each_item(p, [&](const Item& item, int head) {
-    const int* table = p.table + item.request * p.table_width;
-    for (int index = (item.end - 1) / PAGE; index >= item.start / PAGE; index--, use++) {
-      const int row = (table[index] * p.kv_heads + head) * PAGE;
-      fetch(shared.key_turns, shared.keys, p.keys, row);
-      fetch(shared.value_turns, shared.values, p.values, row);
-    }
+  for_each_block(p, [&](int row) {
+    fetch(shared.key_turns, shared.keys, p.keys, row);
+    fetch(shared.value_turns, shared.values, p.values, row);
+    use++;
   });
-  if (blockIdx.x == 0) wait();  // even if it had no item
+}
+
+// Fetches one block while it widens the one before. Four threads take a row of a slab, which keeps
+// their stores in different banks.
+template <typename T, int D>
+__device__ void produce(const Problem<T, Fp8>& p, Shared<Fp8, D>& shared) {
+  constexpr int STAGES = Shared<Fp8, D>::STAGES;
+  const int thread = threadIdx.x, own_row = thread / 4, quarter = thread % 4;
+  int fetched = 0;
+  auto fetch = [&](int kind, const Fp8* cache, int row) {
+    const Fp8* from = cache + size_t(row + own_row) * D + quarter * 16;
+#pragma unroll
+    for (int i = 0; i < D / 16; i++) {
+      const unsigned to = shared_address(&shared.codes[fetched % 2][kind][i][thread]);
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to),
+                   "l"(from + i % 4 * 32 * D + i / 4 * SLAB)
+                   : "memory");
+    }
+  };
+  auto fill = [&](int kind, Handover* turns, Slab<PAGE>(*buffers)[D / SLAB], int use) {
+    Handover& turn = turns[use % STAGES];
+    uint4 next = shared.codes[use % 2][kind][0][thread];  // the compiler lifts none above a store
+    await_phase(&turn.drained, use / STAGES - 1);
+#pragma unroll
+    for (int i = 0; i < D / 16; i++) {
+      const uint4 codes = next;
+      if (i + 1 < D / 16) next = shared.codes[use % 2][kind][i + 1][thread];
+      Slab<PAGE>& slab = buffers[use % STAGES][i / 4];
+      slab.chunk(own_row + i % 4 * 32, 2 * quarter) = widen({codes.x, codes.y});
+      slab.chunk(own_row + i % 4 * 32, 2 * quarter + 1) = widen({codes.z, codes.w});
+    }
+    publish_shared();
+    static_cast<void>(cuda::ptx::mbarrier_arrive(&turn.filled));
+  };
+  auto advance = [&] {
+    asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
+    if (fetched++ == 0) return;
+    fill(0, shared.key_turns, shared.keys, fetched - 2);
+    fill(1, shared.value_turns, shared.values, fetched - 2);
+  };
+  for_each_block(p, [&](int row) { fetch(0, p.keys, row), fetch(1, p.values, row), advance(); });
+  advance();
 }
 
 // Barriers 1 to 3 are each team's own.
@@ -75,11 +128,12 @@ __device__ inline void await_turn(int team) { meet(4 + team, 2 * WARPGROUP); }
 __device__ inline void give_turn(int team) { pass(4 + team, 2 * WARPGROUP); }
 
 // One warpgroup's work on one item. A thread keeps the softmax of two rows of the sums.
-template <typename T, int D>
+template <typename T, typename E, int D>
 struct Consumer {
-  static constexpr int CHUNKS = D / 8, ROWS_AT_ONCE = WARPGROUP / CHUNKS;
-  const Problem<T>& p;
-  Shared<D>& shared;
+  static constexpr int STAGES = Shared<E, D>::STAGES, CHUNKS = D / 8,
+                       ROWS_AT_ONCE = WARPGROUP / CHUNKS;
+  const Problem<T, E>& p;
+  Shared<E, D>& shared;
   const Item item;
   const int head, team = uniform(threadIdx.x / WARPGROUP - 1), thread = threadIdx.x % WARPGROUP;
   float sums[D / 2], scores[PAGE / 2], peak[2], total[2], decay[2];
@@ -120,6 +174,8 @@ struct Consumer {
     if (p.q_norm)
       first_weight = Four<T>::at(p.q_norm, chunk),
       second_weight = Four<T>::at(p.q_norm + D / 2, chunk);
+    Vector<float, 8> scales;
+    if constexpr (CODED<E>) scales = scales.at(p.scales + head * D, chunk);
     wait();
     release_if(true);  // no sooner, since the decode kernel goes ahead without a wait
 #pragma unroll
@@ -135,7 +191,9 @@ struct Consumer {
       for (int e = 0; e < 4; e++) {
         const float a = first[i][e] * factor * first_weight[e],
                     b = second[i][e] * factor * second_weight[e];
-        turned[e] = pack<T>(a * cos[i][e] - b * sin[i][e], b * cos[i][e] + a * sin[i][e]);
+        float x = a * cos[i][e] - b * sin[i][e], y = b * cos[i][e] + a * sin[i][e];
+        if constexpr (CODED<E>) x *= scales[2 * e], y *= scales[2 * e + 1];
+        turned[e] = pack<Operand<E>>(x, y);
       }
       query_chunk(i * ROWS_AT_ONCE + thread / CHUNKS, chunk) = {turned[0], turned[1], turned[2],
                                                                 turned[3]};
@@ -151,7 +209,7 @@ struct Consumer {
     for (int k = 0; k < D / 16; k++) {
       const int a = k / 4 * sizeof(Slab<QUERIES>) + k % 4 * 32,
                 b = k / 4 * sizeof(Slab<PAGE>) + k % 4 * 32;
-      product<T>(scores, queries + a / 16, keys + b / 16, k > 0);
+      product<Operand<E>>(scores, queries + a / 16, keys + b / 16, k > 0);
     }
     commit_products();
   }
@@ -160,7 +218,8 @@ struct Consumer {
     const uint64_t values = describe(shared.values[stage], sizeof(Slab<PAGE>));
     begin_products();
 #pragma unroll
-    for (int k = 0; k < PAGE / 16; k++) product<T>(sums, weights[k], values + k * 16 * 128 / 16);
+    for (int k = 0; k < PAGE / 16; k++)
+      product<Operand<E>>(sums, weights[k], values + k * 16 * 128 / 16);
     commit_products();
   }
 
@@ -198,9 +257,8 @@ struct Consumer {
   __device__ void pack_weights() {
 #pragma unroll
     for (int k = 0; k < PAGE / 16; k++) {
-      const float* s = scores + 8 * k;
-      weights[k] = {pack<T>(s[0], s[1]), pack<T>(s[2], s[3]), pack<T>(s[4], s[5]),
-                    pack<T>(s[6], s[7])};
+      auto pair = [&](int i) { return pack<Operand<E>>(scores[8 * k + i], scores[8 * k + i + 1]); };
+      weights[k] = {pair(0), pair(2), pair(4), pair(6)};
     }
   }
 
@@ -255,7 +313,17 @@ struct Consumer {
     await_products<0>(sums);
     shared.value_turns[use++ % STAGES].release();
     for (int i = 0; i < 2; i++) total[i] = sum_across(total[i], 4);
+    if constexpr (CODED<E>) scale_sums();
     p.members ? store_parts() : store_output();
+  }
+
+  __device__ void scale_sums() {
+    const float* scales = p.scales + (p.kv_heads + head) * D;
+#pragma unroll
+    for (int j = 0; j < D / 8; j++) {
+      const auto pair = Vector<float, 2>::at(scales, 4 * j + quarter_of(thread % LANES));
+      for (int c = 0; c < 4; c++) sums[4 * j + c] *= pair[c % 2];
+    }
   }
 
   __device__ void store_parts() {
@@ -302,68 +370,79 @@ struct Consumer {
   }
 };
 
-template <typename T, int D>
+template <typename T, typename E, int D>
 __global__ void __launch_bounds__(WARPGROUP * (1 + TEAMS<D>), 1)
-    attend(const __grid_constant__ Problem<T> p) {
+    attend(const __grid_constant__ Problem<T, E> p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  Shared<D>& shared = shared_as<Shared<D>>();
-  if (threadIdx.x < STAGES) {
-    shared.key_turns[threadIdx.x].init(1, TEAMS<D> * 4);
-    shared.value_turns[threadIdx.x].init(1, TEAMS<D> * 4);
+  constexpr int PRODUCERS = CODED<E> ? WARPGROUP : 1;
+  Shared<E, D>& shared = shared_as<Shared<E, D>>();
+  if (threadIdx.x < shared.STAGES) {
+    shared.key_turns[threadIdx.x].init(PRODUCERS, TEAMS<D> * 4);
+    shared.value_turns[threadIdx.x].init(PRODUCERS, TEAMS<D> * 4);
     publish_shared();
   }
   __syncthreads();
   if (uniform(threadIdx.x / WARPGROUP) == 0) {
-    shrink_registers<32>();
-    if (threadIdx.x == 0) produce(p, shared);
+    shrink_registers<CODED<E> && TEAMS<D> == 2 ? 40 : 32>();
+    if (threadIdx.x < PRODUCERS) {
+      produce(p, shared);
+      if (blockIdx.x == 0) wait();  // even if it had no item
+    }
   } else {
     grow_registers<TEAMS<D> == 2 ? 232 : 160>();
     if (threadIdx.x >= TEAMS<D> * WARPGROUP) give_turn(0);
     int use = 0;
     for_each_item(
-        p, [&](const Item& item, int head) { Consumer<T, D>{p, shared, item, head}.run(use); });
+        p, [&](const Item& item, int head) { Consumer<T, E, D>{p, shared, item, head}.run(use); });
   }
 #else
   __trap();
 #endif
 }
 
-template <typename T, int D>
-void run(const Problem<T>& p, Launch launch) {
+template <int D, typename T, typename E>
+void run(const Problem<T, E>& p, Launch launch) {
   launch.warps = 4 * (1 + TEAMS<D>);
-  launch.shared_bytes = sizeof(Shared<D>) + 1024;
-  launch(attend<T, D>, p);
+  static_assert(sizeof(Shared<E, D>) + 1024 <= 227 * 1024);
+  launch.shared_bytes = sizeof(Shared<E, D>) + 1024;
+  launch(attend<T, E, D>, p);
 }
 
 }  // namespace
 
-void prefill(Address qkv, Address q_norm, Address rope, Address keys, Address values, Address table,
-             Address positions, Address items, Address members, Address out, int cache_rows,
-             int kv_heads, int group, int head_size, int table_width, float scale, float eps,
-             int blocks, bool bfloat16, bool dependent_launch, Address stream) {
+void prefill(Address qkv, Address q_norm, Address scales, Address rope, Address keys,
+             Address values, Address table, Address positions, Address items, Address members,
+             Address out, int cache_rows, int kv_heads, int group, int head_size, int table_width,
+             float scale, float eps, int blocks, bool bfloat16, bool dependent_launch,
+             Address stream) {
   if (head_size != 64 && head_size != 128)
     throw std::runtime_error("prefill: the shape is not supported");
-  auto typed = [&](auto zero) {
+  with_types(bfloat16, scales, [&](auto zero, auto element) {
     using T = decltype(zero);
-    const Problem<T> p = {tensor_map(keys, cache_rows, head_size, PAGE),
-                          tensor_map(values, cache_rows, head_size, PAGE),
-                          (const T*)qkv,
-                          (const T*)q_norm,
-                          (const float*)rope,
-                          (const int*)table,
-                          (const int*)positions,
-                          (const int*)items,
-                          (const int*)members,
-                          (void*)out,
-                          kv_heads,
-                          group,
-                          table_width,
-                          scale,
-                          eps};
+    using E = decltype(element);
+    auto source = [&](Address cache) {
+      if constexpr (CODED<E>) return (const E*)cache;
+      else return tensor_map(cache, cache_rows, head_size, PAGE);
+    };
+    const Problem<T, E> p = {source(keys),
+                             source(values),
+                             (const T*)qkv,
+                             (const T*)q_norm,
+                             (const float*)scales,
+                             (const float*)rope,
+                             (const int*)table,
+                             (const int*)positions,
+                             (const int*)items,
+                             (const int*)members,
+                             (void*)out,
+                             kv_heads,
+                             group,
+                             table_width,
+                             scale,
+                             eps};
     const Launch launch = {dim3(blocks), 0, 0, dependent_launch, stream};
-    head_size == 64 ? run<T, 64>(p, launch) : run<T, 128>(p, launch);
-  };
-  bfloat16 ? typed(BFloat16{}) : typed(Float16{});
+    head_size == 64 ? run<64>(p, launch) : run<128>(p, launch);
+  });
 }
 
 }  // namespace ferrule

@@ -42,7 +42,7 @@ def test_geglu_is_left_to_triton(hopper):
     [
         ({}, ["prefill", "decode"]),
         ({"window": 300}, ["decode"]),
-        ({"cache_codes": "fp8"}, ["decode"]),
+        ({"cache_codes": "fp8"}, ["prefill", "decode"]),
         ({"cache_codes": "int8"}, []),
         ({"late_norm": True}, []),
         ({"chunk": 300}, []),

@@ -70,7 +70,7 @@ class HopperAttention(ClusterAttention):
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
         super().__init__(spec, platform)
-        self._prefills_natively = spec.features <= {"qk_norm"}
+        self._prefills_natively = spec.features <= {"qk_norm", "fp8_cache"}
 
     def _divide(self, shape: Shape) -> Division:
         large_rows = 192 if self._prefills_natively and self.spec.head_size == 64 else 128
@@ -88,7 +88,7 @@ class HopperAttention(ClusterAttention):
         self._launch.call_native(
             "prefill",
             self.spec.dtype,
-            *(qkv, self._norms()[0], self.rope, *self.cache, step.block_table),
+            *(qkv, self._norms()[0], self._scales(), self.rope, *self.cache, step.block_table),
             *(step.positions, step.plan[division.prefills], members, to, len(self.cache[0])),
             *(*self._sizes, step.block_table.shape[1], self._scale, self._eps, blocks),
         )
