@@ -81,6 +81,8 @@ def prefill(target: Target, heads: Heads, shape: Shape, large_rows: int = 128) -
         tile = PrefillTile(16, 64 if wide else 128, 4, 3)
     else:  # before Hopper, the queries stay in registers too
         tile = PrefillTile(64, 32 if wide and not target.tensor_copies else 64, 4, 3)
+    if heads.coded and tile.rows > 16 and (wide or not target.tensor_copies):
+        tile = tile._replace(tokens=32 if wide else 64, stages=3)  # widening takes registers too
     tokens, stages = _fitted(target, heads, tile.tokens, tile.stages, tile.rows)
     return tile._replace(tokens=tokens, stages=stages)
 
