@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from ferrule import FerruleError
+from ferrule.models.foreign.probe import Habits
 from tests.support import Oracle, editing, greedy, internals, random_prompts, start, tiny_checkpoint
 from tests.support.checkpoints import SIZES
 from tests.support.families import YARN, row_checkpoint
@@ -68,6 +69,23 @@ def test_experts_that_gate_in_another_way_stay_transformers_own(tmp_path, site):
     Oracle(tmp_path).check(llm.generate(random_prompts(9), greedy(3)), greedy(3))
     assert not operations(llm, "experts")
     assert not platform.graphs.captured
+
+
+@pytest.mark.parametrize(
+    ("forward", "waits"),
+    [
+        (lambda x: x.float() * torch.tensor(2.0), False),
+        (lambda x: torch.arange(3).float(), False),
+        (lambda x: torch.arange(3).to(x.device), True),
+        (lambda x: x.copy_(torch.arange(3)), True),
+    ],
+)
+def test_an_upload_in_the_forward_pass_rules_out_graphs(forward, waits):
+    """Gemma 3n and Phi-MoE make constants on the host in every step."""
+    x = torch.empty(3, dtype=torch.half, device="meta")
+    with torch.inference_mode(), Habits(7) as habits:  # which leaves `to` as it was called
+        forward(x)
+    assert habits.waits == waits
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.long)])

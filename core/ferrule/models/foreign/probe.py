@@ -24,6 +24,7 @@ from ferrule.protocol import Reach
 
 _HARMLESS = {"position_ids", "cache_position"}
 _WAITING = {"_local_scalar_dense", "is_nonzero", "item", "nonzero", "_unique2", "masked_select"}
+_COPYING = {"to", "type_as", "_to_copy", "copy_"}
 
 
 class Probe:
@@ -98,15 +99,23 @@ class Habits(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._num_tokens = num_tokens
         self.waits = False
-        """It reads the device's data on the host, which no graph can replay."""
+        """It moves data between the host and the device, which no graph can replay."""
         self.counts = False
         """It numbers the tokens, which goes wrong in a packed row, if only past some length."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, result = op.overloadpacket.__name__, op(*args, **kwargs or {})
-        self.waits |= name in _WAITING
+        self.waits |= name in _WAITING or _transfers(name, args, result)
         self.counts |= name == "arange" and len(result) == self._num_tokens
         return result
+
+
+def _transfers(name: str, args: Any, result: Any) -> bool:
+    if name == "lift_fresh":  # all that shows of torch.tensor(..., device=...)
+        return not result.is_cpu
+    return name in _COPYING and any(
+        x.is_cpu != result.is_cpu for x in args[:2] if torch.is_tensor(x)
+    )
 
 
 def _reach(rule: Any, length: int, device: torch.device) -> Reach:
