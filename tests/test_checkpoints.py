@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -171,6 +172,16 @@ def test_a_download_that_fails_gives_its_cause(monkeypatch):
         FerruleError, match=r"cannot fetch 'acme/model'.*cable is out.*local folder"
     ):
         start("acme/model")
+
+
+def test_weights_in_the_cache_need_no_network(tiny, tmp_path, monkeypatch):
+    """An older huggingface_hub's cache has no listing of the commit, which a newer one asks for."""
+    repository, commit = tmp_path / "models--acme--model", "a" * 40
+    shutil.copytree(tiny, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert complete(start("acme/model", download_dir=str(tmp_path)), greedy()).token_ids
 
 
 def test_dummy_weights_need_only_a_config_and_are_the_same_each_time(folder):

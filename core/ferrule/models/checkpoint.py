@@ -54,7 +54,7 @@ class Checkpoint:
                     f"{self.folder / _INDEX} has no valid weight_map: fetch it again"
                 )
             files = {file: {t for t in index if index[t] == file} for file in set(index.values())}
-        if not self._local:
+        if not (self._local or all((self.folder / file).is_file() for file in files)):
             self._download(list(files), revision=self.folder.name)  # the commit of the settings
         if missing := sorted(file for file in files if not (self.folder / file).is_file()):
             raise FerruleError(
