@@ -103,6 +103,12 @@ def test_the_router_takes_every_feature(count, top_k, features, dtype):
     check_router(spec, [1, 6, 19], rig.platform())
 
 
+@pytest.mark.parametrize("splits", [1, 3, 8])
+def test_the_router_adds_up_its_splits(monkeypatch, splits):
+    monkeypatch.setattr(moe_tiles, "router", lambda *_: LinearTile(16, 16, 16, 4, 2, splits=splits))
+    check_router(mixture(120, 8, 20, 2, {"bias": True})[0], [19], rig.platform())
+
+
 def test_logits_that_only_float32_tells_apart_are_ranked():
     spec, _ = mixture(16, 8, 4, 1)
     weight = torch.zeros(4, 16)
@@ -160,9 +166,9 @@ def test_a_sort_goes_on_from_one_block_of_tokens_to_the_next():
 
 def picked():
     targets = (rig.TARGETS | cards.TARGETS).values()
-    cases = [(size, k) for size in (16, 32, 64, 128) for k in (512, 2048)]
+    sizes = 16, 32, 64, 128
     return sorted(
-        {moe_tiles.grouped(t, *case)._replace(stages=2) for t in targets for case in cases}
+        {moe_tiles.grouped(t, size)._replace(stages=2) for t in targets for size in sizes}
     )
 
 

@@ -44,7 +44,7 @@ class GpuRouter(Router):
             logits,
             self.bias if spec.bias else None,
             self.correction if spec.correction else None,
-            *(step.real_tokens, ids, shares, float(spec.scale)),
+            *(step.real_tokens, ids, shares, len(logits), float(spec.scale)),
             N=spec.experts,
             TOP=spec.top_k,
             SIGMOID=spec.sigmoid,
@@ -60,8 +60,8 @@ class GpuRouter(Router):
         """The normed input and the logits."""
         spec, launch, tokens = self.spec, self._launch, len(x)
         tile = moe_tiles.router(launch.target, tokens, spec.experts, spec.width)
-        logits = x.new_empty(tokens, spec.experts, dtype=torch.float32)
-        grid = cdiv(spec.experts, tile.n), cdiv(tokens, tile.m)
+        logits = x.new_empty(tile.splits, tokens, spec.experts, dtype=torch.float32)
+        grid = cdiv(spec.experts, tile.n), cdiv(tokens, tile.m), tile.splits
         constants = {"N": spec.experts, "K": spec.width, "BN": tile.n, "num_warps": tile.warps}
         if tile.m == 1:
             normed = torch.empty_like(x)
@@ -140,7 +140,7 @@ class GpuExperts(Experts):
 
     def _one_down(self, *operands: Tensor | None) -> None:
         spec = self.spec
-        tile = moe_tiles.one_down(self._launch.target, spec.width, spec.inner, spec.top_k)
+        tile = moe_tiles.one_down(self._launch.target, spec.inner, spec.top_k)
         self._launch(
             experts.one_down,
             (cdiv(spec.width, tile.n),),
@@ -174,7 +174,7 @@ class GpuExperts(Experts):
     def _grouped(self, operands: _Operands, by: _Grouping, out: Tensor, is_up: bool) -> None:
         spec, target = self.spec, self._launch.target
         n, k = (2 * spec.inner, spec.width) if is_up else (spec.width, spec.inner)
-        tile, band = moe_tiles.grouped(target, by.size, k), min(moe_tiles.BAND, by.number)
+        tile, band = moe_tiles.grouped(target, by.size), min(moe_tiles.BAND, by.number)
         self._launch(
             experts.grouped,
             (band, cdiv(n, tile.n), cdiv(by.number, band)),

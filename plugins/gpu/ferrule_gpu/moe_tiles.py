@@ -1,13 +1,13 @@
 """How a mixture of experts is cut into programs, by rules over its shape and the device.
 
-The tiles for one token were measured in a prototype, on an H100 at Qwen3-30B-A3B's sizes. The
-others follow the linear layers' tiles, and are not yet measured.
+They were chosen among their neighbours on an H100, at Qwen3-30B-A3B's sizes.
 """
 
 import functools
 
 from triton import cdiv, next_power_of_2
 
+from ferrule_gpu.kernels.routing import MAX_SPLITS
 from ferrule_gpu.launcher import Target
 from ferrule_gpu.linear_tiles import LinearTile, fitted
 
@@ -24,8 +24,7 @@ _HELD = 2**14
 @functools.cache
 def router(target: Target, tokens: int, experts: int, width: int) -> LinearTile:
     if tokens > FEW_TOKENS:
-        side = 32 if tokens <= 512 else 64
-        return fitted(target, LinearTile(side, side, 2**13 // side, 4, stages=3))
+        return _split_router(target, tokens, experts, width)
     tile = _whole_rows(target, width)
     spread = next_power_of_2(cdiv(experts, target.processors))
     return tile._replace(n=min(tile.n, spread)) if tokens == 1 else tile
@@ -37,14 +36,13 @@ def one_up(target: Target, width: int) -> LinearTile:
 
 
 @functools.cache
-def one_down(target: Target, width: int, inner: int, top_k: int) -> LinearTile:
+def one_down(target: Target, inner: int, top_k: int) -> LinearTile:
     """Sixteen bytes a thread from each output's weights, and at most 24 such loads at once."""
     choices = next_power_of_2(top_k)
     depth = min(max(2048 // choices, 8), next_power_of_2(inner))
     loads = cdiv(inner, depth)
-    height = 8 if loads <= 3 and width >= 8 * target.processors else 4
     at_once = cdiv(loads, cdiv(loads, 4))
-    return LinearTile(1, height, depth, _warps(target, choices * depth), early=at_once)
+    return LinearTile(1, 4, depth, _warps(target, choices * depth), early=at_once)
 
 
 @functools.cache
@@ -57,14 +55,19 @@ def group_size(tokens: int, experts: int, top_k: int) -> int:
 
 
 @functools.cache
-def grouped(target: Target, size: int, k: int) -> LinearTile:
-    """A short K gets a tile of which more fit a processor, so that one's ends hide in another."""
-    short = k <= 1024
-    stages = 3 if short else 4
+def grouped(target: Target, size: int) -> LinearTile:
     if size <= 32:
-        return fitted(target, LinearTile(size, 64, 128, 4, stages, tall=True))
-    height = 128 if short or size == 64 else 256
-    return fitted(target, LinearTile(size, height, 64, size // 16, stages))
+        return fitted(target, LinearTile(size, 64, 128, 4, stages=4, tall=True))
+    return fitted(target, LinearTile(size, 2 * size, 64, size // 16, stages=4))
+
+
+def _split_router(target: Target, tokens: int, experts: int, width: int) -> LinearTile:
+    """Its few outputs would leave most processors idle, and the rest in a long loop over K."""
+    wanted = 32 if tokens <= 256 else 64 if tokens < _LONGEST_WARMED else 128
+    height = min(wanted, max(32, next_power_of_2(experts)))
+    tile = fitted(target, LinearTile(64, height, 256 if height == 32 else 128, 4, stages=3))
+    spare = target.processors // (cdiv(tokens, tile.m) * cdiv(experts, tile.n))
+    return tile._replace(splits=max(1, min(spare, cdiv(width, tile.k), MAX_SPLITS.value)))
 
 
 def _whole_rows(target: Target, k: int) -> LinearTile:

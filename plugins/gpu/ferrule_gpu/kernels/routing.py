@@ -1,13 +1,17 @@
-"""The router: float32 Logits of [tokens, N] from a W of [N, K], and the choice among them."""
+"""The router: float32 Logits from a W of [N, K], and the choice among them.
+
+Logits is [splits, tokens, N]. Each split is the sum over a stretch of K, and `choose` adds them.
+"""
 
 import triton
 import triton.language as tl
 
-from ferrule_gpu.kernels.experts import multiply, store_tile
+from ferrule_gpu.kernels.experts import store_tile
 from ferrule_gpu.kernels.grouping import ABSENT
 from ferrule_gpu.kernels.heads import padded
 from ferrule_gpu.kernels.overlap import release_if, wait
 
+MAX_SPLITS = tl.constexpr(8)
 TAKEN = tl.constexpr(-(1 << 31))
 """Below the key of any number, and of NaN."""
 
@@ -38,6 +42,12 @@ def norm_and_score(
     tl.store(Logits + token * N + n, tl.sum(w.to(tl.float32) * normed.to(tl.float32), 1))
 
 
+@triton.jit
+def load_columns(Matrix, rows, start, K: tl.constexpr, BK: tl.constexpr):
+    k = start + tl.arange(0, BK)[None, :]
+    return tl.load(Matrix + rows.to(tl.int64)[:, None] * K + k, mask=k < K, other=0.0)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def score(
     Normed,
@@ -52,12 +62,18 @@ def score(
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ):
+    """The grid is (tiles of W, tiles of tokens, splits). The splits take K's tiles in turn."""
     release_if(True, PDL)
+    tile, split, stride = tl.program_id(0), tl.program_id(2), tl.num_programs(2) * BK
+    m, n = tl.program_id(1) * BM + tl.arange(0, BM), tile * BN + tl.arange(0, BN)
+    rows, n = tl.minimum(m, tokens - 1), tl.minimum(n, N - 1)
+    early = load_columns(W, n, split * BK, K, BK)
     wait(PDL)
-    tile, m = tl.program_id(0), tl.program_id(1) * BM + tl.arange(0, BM)
-    n, only = tl.minimum(tile * BN + tl.arange(0, BN), N - 1), tl.zeros((), tl.int32)
-    y = multiply(Normed, m, m < tokens, W, only, n, N, K, BK, False, STAGES)
-    store_tile(Logits, m[:, None], m[:, None] < tokens, tile, y, N)
+    y = tl.dot(load_columns(Normed, rows, split * BK, K, BK), tl.trans(early))
+    for start in tl.range(split * BK + stride, K, stride, num_stages=STAGES):
+        w = load_columns(W, n, start, K, BK)
+        y = tl.dot(load_columns(Normed, rows, start, K, BK), tl.trans(w), y)
+    store_tile(Logits, (split * tokens + m)[:, None], m[:, None] < tokens, tile, y, N)
 
 
 @triton.jit
@@ -90,7 +106,10 @@ def within_best_groups(keys, ranks, GROUPS: tl.constexpr, KEPT: tl.constexpr, BE
 
 
 # Wide loads would lay the experts out otherwise than the scattering stores need them.
-@triton.jit(do_not_specialize_on_alignment=["Logits", "Bias", "Correction", "RealTokens"])
+@triton.jit(
+    do_not_specialize=["splits"],
+    do_not_specialize_on_alignment=["Logits", "Bias", "Correction", "RealTokens"],
+)
 def choose(
     Logits,
     Bias,
@@ -98,6 +117,7 @@ def choose(
     RealTokens,
     Ids,
     Shares,
+    splits,
     scale,
     N: tl.constexpr,
     TOP: tl.constexpr,
@@ -115,11 +135,16 @@ def choose(
     group, member = cell // padded(SIZE), cell % padded(SIZE)
     expert, exists = group * SIZE + member, (group < GROUPS) & (member < SIZE)
     source = tl.where(token < tl.load(RealTokens), token, 0)
-    bias = tl.load(Bias + expert, mask=exists, other=0.0).to(tl.float32) if Bias is not None else 0
+    bias = (
+        tl.load(Bias + expert, mask=exists, other=0.0).to(tl.float32) if Bias is not None else 0.0
+    )
     correction = tl.load(Correction + expert, mask=exists) if Correction is not None else 0
     wait(PDL)
 
-    logits = tl.load(Logits + source * N + expert, mask=exists, other=-float("inf")) + bias
+    logits = tl.where(exists, bias, -float("inf"))
+    for split in tl.static_range(MAX_SPLITS):
+        row = Logits + (split * tl.num_programs(0) + source) * N
+        logits += tl.load(row + expert, mask=exists & (split < splits), other=0.0)
     if SIGMOID:
         scores = tl.sigmoid(logits)
     else:
