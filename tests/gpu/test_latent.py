@@ -156,6 +156,16 @@ def test_sizes_that_no_tile_fits_are_refused(sizes):
     assert "multiple of 16, up to" in GpuLatent.refuses(latent_spec(*sizes))
 
 
+@pytest.mark.parametrize("length", [4096, 4097])
+def test_no_share_has_two_requests_if_nearly_equal_shares_can_do_without(length):
+    starts, lengths = np.arange(65), np.full(64, length)
+    shape = Shape(64, 64, 8192, decode=True)
+    division = latent_plan.divide(TARGETS["sm_90"], latent_spec(16), shape)
+    plan = np.zeros(division.lists[-1].stop, np.int32)
+    latent_plan.plan(division, Layout(lengths - 1, None, starts, lengths, None), plan)
+    assert np.diff(plan[division.lists.shares]).tolist() == [1] * 128 + [0] * 4
+
+
 @pytest.mark.parametrize("seed", range(100))
 def test_a_plan_covers_each_context_once_in_equal_shares(seed):
     draw = np.random.default_rng(seed)

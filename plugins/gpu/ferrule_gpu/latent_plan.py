@@ -135,19 +135,28 @@ def _plan_expanded(division: Division, host: Layout[Ints], counts: Ints, out: In
     return counts
 
 
-def _plan_absorbed(division: Division, host: Layout[Ints], counts: Ints, out: Ints) -> None:
-    """Lays all pieces' tiles end to end, and cuts that line into equal shares.
+def _line_up(tiles: Ints, overhead: int, num_shares: int) -> tuple[Ints, int]:
+    """Lays all pieces' tiles in one line. Returns where each begins, and the length of a share.
 
-    A processor holds only one program, so whole items would leave it idle in the last wave.
+    A processor holds only one program, so whole pieces would leave it idle in the last wave. But
+    a program's reads stall between two pieces, so each begins a share if that costs a tile at most.
     """
+    ends = (tiles + overhead).cumsum()
+    shortest = max(2 * overhead, -(-int(ends.max(initial=0)) // num_shares))
+    for span in shortest, shortest + 1:
+        shares = -(-tiles // span)
+        if shares.sum() <= num_shares:
+            return (shares.cumsum() - shares) * span, span
+    return ends - tiles, shortest
+
+
+def _plan_absorbed(division: Division, host: Layout[Ints], counts: Ints, out: Ints) -> None:
     absorption, lists = division.absorption, division.lists
     requests, first, count, position = pieces_of(host, counts, absorption.piece)
     size, tiles = absorption.tile.tokens, -(-(position + count) // absorption.tile.tokens)
     overhead = -(-2 * absorption.tile.rows // size)  # for a piece's queries and results
-    ends = (tiles + overhead).cumsum()
-    span = max(2 * overhead, -(-int(ends.max(initial=0)) // absorption.num_shares))
-    begins = ends - tiles
-    splits = (ends - 1) // span - begins // span + 1
+    begins, span = _line_up(tiles, overhead, absorption.num_shares)
+    splits = (begins + tiles - 1) // span - begins // span + 1
     parts = np.where(splits > 1, splits, 0)
     first_parts = (parts * count).cumsum() - parts * count
 

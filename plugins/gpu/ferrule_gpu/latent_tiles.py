@@ -1,6 +1,7 @@
 """How latent attention is cut into programs.
 
-These rules are not yet measured. They are what fits in shared memory and registers at LARGEST.
+The largest tiles were measured on an H100 at DeepSeek's sizes. The others are what fits in less
+shared memory at LARGEST.
 """
 
 from typing import NamedTuple
@@ -31,6 +32,8 @@ def absorbed(target: Target, heads: int, shape: Shape) -> Tile:
     warps, kib = 256 // target.warp_size, target.shared_bytes // 2**10
     if shape.decode and heads <= 16:
         tile = Tile(16, 64, 8, 5) if kib > 200 else Tile(16, 32, 4, 5)
+    elif kib > 200:
+        tile = Tile(64, 64, warps, 3)
     else:
         tile = Tile(64, 32, warps, 5) if kib > 160 else Tile(32, 32, warps, 3)
     return tile._replace(stages=min(tile.stages, target.max_stages))
