@@ -13,6 +13,9 @@ from tests.gpu.models import ATTENTIONS, LINEARS, MODELS
 from tests.support import accuracy, internals, tiny_checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GPT2 = "openai-community/gpt2"
+QUIZ = "Q: What is the capital of Italy?\nA: Rome\nQ: {}\nA:"
 
 SIZES = sorted({round_up(rows) for rows in range(1, 513)})
 every_case = pytest.mark.parametrize(
@@ -90,20 +93,24 @@ def test_native_attention_is_right_at_the_edges_of_blocks(sizes, dtype):
 
 
 @pytest.mark.parametrize("batch", [1, 8, 64])
-def test_real_weights_are_as_accurate_as_transformers(batch):
-    llm = LLM(SMOL, platform="cuda", dtype="bfloat16", kv_cache_memory_bytes=2**30)
+@pytest.mark.parametrize("model", [SMOL, GRANITE, GPT2])
+def test_real_weights_are_as_accurate_as_transformers(model, batch):
+    llm = LLM(model, platform="cuda", dtype="bfloat16", kv_cache_memory_bytes=2**31)
+
+    def ask(questions, params):
+        if model == GPT2:  # it has no chat template
+            return llm.generate([QUIZ.format(each) for each in questions], params, use_tqdm=False)
+        chats = [[{"role": "user", "content": each}] for each in questions]
+        return llm.chat(chats, params, use_tqdm=False)
+
     story = "The lighthouse keeper counted the ships that passed the northern cape. " * 50
-    chats = [
-        [{"role": "user", "content": f"{story}Write about the number {n}."}] for n in range(batch)
-    ]
     params = SamplingParams(temperature=0.8, max_tokens=64, ignore_eos=True, logprobs=5)
-    outputs = llm.chat(chats, params, use_tqdm=False)
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    answer = llm.chat(question, SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0].text
-    ours, theirs = accuracy.errors(SMOL, outputs, torch.bfloat16, rig.DEVICE)
-    print(f"batch {batch}: error {ours:.4f}, transformers {theirs:.4f}; {answer!r}")
+    outputs = ask([f"{story}Write about the number {n}." for n in range(batch)], params)
+    (reply,) = ask(["What is the capital of France?"], SamplingParams(temperature=0))
+    ours, theirs = accuracy.errors(model, outputs, torch.bfloat16, rig.DEVICE)
+    print(f"batch {batch}: error {ours:.4f}, transformers {theirs:.4f}; {reply.outputs[0].text!r}")
     assert len(llm._pipeline.executor.runner.graphs) > 2
-    assert "Paris" in answer
+    assert "Paris" in reply.outputs[0].text
     assert ours < 1.5 * theirs
 
 

@@ -20,9 +20,10 @@ def errors(checkpoint, outputs, dtype, device="cpu", attention=None, trim=0.0):
     for output in outputs:
         completion, prompt = output.outputs[0], output.prompt_token_ids
         token_ids = torch.tensor([prompt + completion.token_ids], device=device)
-        exact, narrow = (m(token_ids).logits[0].float().log_softmax(-1).cpu() for m in models)
-        reported = [*(output.prompt_logprobs or [None] * len(prompt)), *completion.logprobs]
-        for position, entry in enumerate(reported[1:]):
+        reported = [*(output.prompt_logprobs or [])[1:], *completion.logprobs]
+        logits = (model(token_ids).logits[0, -1 - len(reported) :] for model in models)
+        exact, narrow = (each.float().log_softmax(-1).cpu() for each in logits)
+        for position, entry in enumerate(reported):
             for token_id, found in (entry or {}).items():
                 ours.append(found.logprob - exact[position, token_id])
                 theirs.append(narrow[position, token_id] - exact[position, token_id])
