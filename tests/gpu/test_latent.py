@@ -104,7 +104,7 @@ def test_heads_are_expanded_in_turns_until_a_context_no_longer_fits(
 def test_one_long_request_among_short_ones_fills_the_device():
     on = platform("sm_90", processors=40)
     pair = LatentPair(SMALL, on, 8192)
-    pair.invent({"short": 70, "long": 4850})
+    pair.invent({"short": 70, "long": 7400})
     check(pair, {"short": 1, "long": 1}, decode=True, context=8192)
     step = pair.step({"short": 1, "long": 1}, decode=True, context=8192)
     lists = latent_plan.divide(on.launcher.target, SMALL, step.shape).lists
