@@ -13,7 +13,35 @@ from tests.support.checkpoints import settings_with
 from tests.support.families import NATIVE, REAL
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
-ON_H100 = {"llama", "mistral", "qwen2", "qwen3"}
+ON_H100 = {
+    "deepseek_v2",
+    "deepseek_v3",
+    "ernie4_5",
+    "ernie4_5_moe",
+    "gemma2",
+    "gemma3_text",
+    "glm",
+    "glm4",
+    "glm4_moe",
+    "gpt_oss",
+    "granite",
+    "granitemoe",
+    "granitemoehybrid",
+    "hunyuan_v1_dense",
+    "hunyuan_v1_moe",
+    "llama",
+    "llama4_text",
+    "ministral",
+    "mistral",
+    "mixtral",
+    "olmoe",
+    "phi3",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_next",
+}
 """Those whose tests have passed on that card."""
 HEADER = "| `model_type` | Models | Beyond plain attention | Tested against transformers |\n"
 

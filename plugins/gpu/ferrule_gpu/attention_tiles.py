@@ -1,7 +1,7 @@
 """How attention is cut into programs, by rules over the step's shape and the device.
 
 The context is at most the layer's reach. The rules for heads wider than 128 keep spills out of the
-loops, and are not yet measured.
+loops, and are not tuned.
 """
 
 from typing import NamedTuple

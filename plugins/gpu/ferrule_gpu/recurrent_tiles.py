@@ -1,4 +1,4 @@
-"""How recurrent layers are cut into programs. These rules are reasoned, and not yet measured."""
+"""How recurrent layers are cut into programs. These rules are reasoned, and not tuned."""
 
 from typing import NamedTuple
 
