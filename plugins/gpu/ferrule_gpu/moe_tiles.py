@@ -65,7 +65,8 @@ def _split_router(target: Target, tokens: int, experts: int, width: int) -> Line
     """Its few outputs would leave most processors idle, and the rest in a long loop over K."""
     wanted = 32 if tokens <= 256 else 64 if tokens < _LONGEST_WARMED else 128
     height = min(wanted, max(32, next_power_of_2(experts)))
-    tile = fitted(target, LinearTile(64, height, 256 if height == 32 else 128, 4, stages=3))
+    depth = 256 if height == 32 and width % 256 == 0 else 128  # or its masks would spill
+    tile = fitted(target, LinearTile(64, height, depth, 4, stages=3))
     spare = target.processors // (cdiv(tokens, tile.m) * cdiv(experts, tile.n))
     return tile._replace(splits=max(1, min(spare, cdiv(width, tile.k), MAX_SPLITS.value)))
 
