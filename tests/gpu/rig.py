@@ -30,7 +30,7 @@ TARGETS = {
     "sm_80": Target(108, 166_912),
     "sm_86": Target(82, 101_376),
     "sm_90": Target(132, 232_448, dependent_launch=True, tensor_copies=True),
-    "sm_100": Target(148, 232_448, dependent_launch=True, tensor_copies=True),
+    "sm_100": Target(148, 232_448, dependent_launch=True, tensor_copies=True, tensor_memory=True),
 }
 # Relative error of one operation: a few roundings to the dtype.
 TOLERANCE = {torch.bfloat16: 0.008, torch.float16: 0.001}

@@ -25,6 +25,7 @@ def start(rank: int) -> Platform:
         shared_bytes=card.shared_memory_per_block_optin,
         dependent_launch=card.major >= 9,
         tensor_copies=card.major >= 9,
+        tensor_memory=card.major in (10, 11),
     )
     native, note = load_native("ferrule_cuda", "nvcc")
     if native is not None and card.major >= 9 and native.architecture() < 90:

@@ -32,7 +32,7 @@ def absorbed(target: Target, heads: int, shape: Shape) -> Tile:
     warps, kib = 256 // target.warp_size, target.shared_bytes // 2**10
     if shape.decode and heads <= 16:
         tile = Tile(16, 64, 8, 5) if kib > 200 else Tile(16, 32, 4, 5)
-    elif kib > 200:
+    elif kib > 200 and not target.tensor_memory:
         tile = Tile(64, 64, warps, 3)
     else:
         tile = Tile(64, 32, warps, 5) if kib > 160 else Tile(32, 32, warps, 3)

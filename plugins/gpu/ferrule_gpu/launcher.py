@@ -25,6 +25,8 @@ class Target(NamedTuple):
     """A kernel can start while its predecessor runs, and prefetch to L2 meanwhile."""
     tensor_copies: bool = False
     """An engine copies whole tiles to shared memory (TMA)."""
+    tensor_memory: bool = False
+    """Large products gather in a memory of their own, and need more shared memory to feed it."""
     matrix_side: int = 8
     """A product with a shorter side than this gets no matrix instruction."""
     max_stages: int = 16
