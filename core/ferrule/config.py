@@ -114,7 +114,7 @@ class EngineConfig(msgspec.Struct, kw_only=True):
     enforce_eager: Annotated[bool, described("Capture no graphs.")] = False
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1), described("The share of the device's memory to use.")
-    ] = 0.9
+    ] = 0.92
     kv_cache_memory_bytes: Annotated[Positive | None, described("The KV cache's size.")] = None
 
     enable_sleep_mode: Annotated[

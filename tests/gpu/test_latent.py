@@ -104,7 +104,7 @@ def test_heads_are_expanded_in_turns_until_a_context_no_longer_fits(
 def test_one_long_request_among_short_ones_fills_the_device():
     on = platform("sm_90", processors=40)
     pair = LatentPair(SMALL, on, 8192)
-    pair.invent({"short": 70, "long": 4850})
+    pair.invent({"short": 70, "long": 7400})
     check(pair, {"short": 1, "long": 1}, decode=True, context=8192)
     step = pair.step({"short": 1, "long": 1}, decode=True, context=8192)
     lists = latent_plan.divide(on.launcher.target, SMALL, step.shape).lists
@@ -154,6 +154,16 @@ def test_every_configuration_is_right_at_published_sizes(model, target):
 @pytest.mark.parametrize("sizes", [(16, 1024), (16, 512, 192), (16, 512, 128, 8)])
 def test_sizes_that_no_tile_fits_are_refused(sizes):
     assert "multiple of 16, up to" in GpuLatent.refuses(latent_spec(*sizes))
+
+
+@pytest.mark.parametrize("length", [4096, 4097])
+def test_no_share_has_two_requests_if_nearly_equal_shares_can_do_without(length):
+    starts, lengths = np.arange(65), np.full(64, length)
+    shape = Shape(64, 64, 8192, decode=True)
+    division = latent_plan.divide(TARGETS["sm_90"], latent_spec(16), shape)
+    plan = np.zeros(division.lists[-1].stop, np.int32)
+    latent_plan.plan(division, Layout(lengths - 1, None, starts, lengths, None), plan)
+    assert np.diff(plan[division.lists.shares]).tolist() == [1] * 128 + [0] * 4
 
 
 @pytest.mark.parametrize("seed", range(100))

@@ -71,7 +71,7 @@ def _numbers(spec: Spec) -> int:
         case LoraSpec():
             return 4 * spec.product_width + 2 * spec.slots * spec.rank
         case ExpertsSpec():
-            return spec.top_k * (4 * spec.inner + 3 * spec.width)
+            return spec.top_k * (3 * spec.inner + 2 * spec.width)
         case LatentSpec():
             return 4 * spec.heads * (spec.latent_size + spec.rope_size)
         case RecurrentSpec():
