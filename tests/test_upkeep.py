@@ -1,13 +1,12 @@
 """Sleeping, waking, new weights, and weights that live on the host."""
 
-import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from ferrule import FerruleError
-from tests.support import greedy, internals, joined, random_prompts, start, tiny_checkpoint
+from tests.support import greedy, internals, joined, random_prompts, start, tiny_checkpoint, trained
 from tests.support.adapters import adapter
 from tests.support.families import row_checkpoint
 from tests.support.graphs import GraphPlatform
@@ -29,18 +28,6 @@ def answers(llm, **more):
 
 def tensors_of(folder):
     return load_file(folder / "model.safetensors")
-
-
-def trained(model, folder, names=None):
-    """A copy in which these tensors, or all, are a little different."""
-    shutil.copytree(model, folder)
-    tensors, generator = tensors_of(model), torch.Generator().manual_seed(1)
-    for name in names or tensors:
-        tensors[name] = tensors[name] * (
-            1 + torch.randn(tensors[name].shape, generator=generator) / 4
-        )
-    save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 """What the tests share. Only `internals` reaches past ferrule's public interfaces."""
 
-from tests.support.checkpoints import BOS, EOS, VOCAB_SIZE, editing, tiny_checkpoint
+from tests.support.checkpoints import BOS, EOS, VOCAB_SIZE, editing, tiny_checkpoint, trained
 from tests.support.driving import (
     cache_bytes,
     complete,
@@ -29,4 +29,5 @@ __all__ = [
     "scripted",
     "start",
     "tiny_checkpoint",
+    "trained",
 ]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import shutil
 from pathlib import Path
 
 import torch
@@ -107,3 +108,15 @@ def editing(path):
         path.write_text(json.dumps(content))
     else:
         save_file(content, path)
+
+
+def trained(model, folder, names=None):
+    """A copy in which these tensors, or all, are a little different."""
+    shutil.copytree(model, folder)
+    tensors, generator = load_file(model / "model.safetensors"), torch.Generator().manual_seed(1)
+    for name in names or tensors:
+        tensors[name] = tensors[name] * (
+            1 + torch.randn(tensors[name].shape, generator=generator) / 4
+        )
+    save_file(tensors, folder / "model.safetensors")
+    return folder
