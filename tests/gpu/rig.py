@@ -26,11 +26,12 @@ from ferrule_gpu.attention import GpuAttention
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+FP8 = torch.float8_e4m3fn
 TARGETS = {
     "sm_80": Target(108, 166_912),
     "sm_86": Target(82, 101_376),
-    "sm_90": Target(132, 232_448, dependent_launch=True, tensor_copies=True),
-    "sm_100": Target(148, 232_448, dependent_launch=True, tensor_copies=True),
+    "sm_90": Target(132, 232_448, dependent_launch=True, tensor_copies=True, fp8=FP8),
+    "sm_100": Target(148, 232_448, dependent_launch=True, tensor_copies=True, fp8=FP8),
 }
 # Relative error of one operation: a few roundings to the dtype.
 TOLERANCE = {torch.bfloat16: 0.008, torch.float16: 0.001}
@@ -62,6 +63,7 @@ def platform(target="sm_90"):
         shared_bytes=min(wanted.shared_bytes, card.shared_memory_per_block_optin),
         dependent_launch=wanted.dependent_launch and card.major >= 9,
         tensor_copies=wanted.tensor_copies and card.major >= 9,
+        fp8=wanted.fp8 if card.major >= 9 and not torch.version.hip else None,
     )
     return GpuPlatform("gpu", DEVICE, fitting)
 

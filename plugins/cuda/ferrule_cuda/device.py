@@ -25,6 +25,7 @@ def start(rank: int) -> Platform:
         shared_bytes=card.shared_memory_per_block_optin,
         dependent_launch=card.major >= 9,
         tensor_copies=card.major >= 9,
+        fp8=torch.float8_e4m3fn if (card.major, card.minor) >= (8, 9) else None,
     )
     native, note = load_native("ferrule_cuda", "nvcc")
     if native is not None and card.major >= 9 and native.architecture() < 90:

@@ -31,6 +31,8 @@ class Target(NamedTuple):
     """Of a loop's software pipeline."""
     launch_options: tuple[tuple[str, int], ...] = ()
     """For the vendor's Triton compiler, with every kernel."""
+    fp8: torch.dtype | None = None
+    """The kind that its matrix instructions take, if any."""
 
 
 class Launcher:

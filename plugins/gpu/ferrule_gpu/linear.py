@@ -17,7 +17,7 @@ class GpuLinear(Linear):
     def __init__(self, spec: LinearSpec, platform: Platform) -> None:
         super().__init__(spec, platform)
         self._launch = launcher_of(platform)
-        self._n, self._k = spec.weight_shapes["weight"]
+        self._n, self._k = spec.matrices["weight"]
         self._eps = spec.norm.eps if spec.norm else 0.0
         self._gate = "silu" if spec.swiglu else "gelu" if spec.geglu else None
         # The norm's weight and the scale go into the matrix, unless float16's narrow range might
@@ -30,6 +30,10 @@ class GpuLinear(Linear):
     def refuses(cls, spec: LinearSpec) -> str | None:
         return refuse_wide_dtype(spec)
 
+    @property
+    def _folds_scale(self) -> bool:
+        return self.spec.scale != 1 and not (self.spec.post_norm or self._scales_result)
+
     def pack(self, weights: Weights) -> Weights:
         spec, packed = self.spec, dict(weights)
         if self._folded:
@@ -37,7 +41,7 @@ class GpuLinear(Linear):
         for name in packed.keys() & {"weight", "bias"}:
             if self._gate:  # each gate beside its value, so that one tile has both
                 packed[name] = torch.stack(packed[name].chunk(2), dim=1).flatten(0, 1)
-            if spec.scale != 1 and not (spec.post_norm or self._scales_result):
+            if self._folds_scale:
                 packed[name] = packed[name] * spec.scale
         if spec.post_norm:
             packed["post_norm_weight"] = packed["post_norm_weight"].float() * spec.scale

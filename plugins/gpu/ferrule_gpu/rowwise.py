@@ -54,6 +54,29 @@ def rms_norm(
     return out
 
 
+def prepare(
+    launch: Launcher,
+    x: Tensor,
+    codes: torch.dtype | None,
+    norm_weight: Tensor | None = None,
+    eps: float = 0.0,
+    order: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """A quantised product's input: normed, in the weights' order, and rounded to 8-bit `codes`.
+
+    Each step is optional. Codes come with a float32 scale for each row.
+    """
+    if codes is None and norm_weight is None and order is None:
+        return x, None
+    out = torch.empty_like(x, dtype=codes)
+    scales = x.new_empty(len(x), dtype=torch.float32) if codes else None
+    constants = _row(launch, x.shape[1])
+    if constants["BLOCK"] > 2**13:
+        constants["num_warps"] = 16
+    launch(kernels.prepare, (len(x),), x, norm_weight, order, out, scales, eps, **constants)
+    return out, scales
+
+
 def gate(launch: Launcher, pairs: Tensor, kind: str) -> Tensor:
     """Gates and values alternate along each row."""
     out = pairs.new_empty(pairs.shape[0], pairs.shape[1] // 2)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 import ferrule_gpu
 from ferrule.backend import Graph, GraphBackend, Step
 from ferrule_gpu import GpuPlatform, Target
@@ -13,6 +15,7 @@ from ferrule_rocm import detection
 Result = TypeVar("Result")
 
 LDS_BYTES = {"gfx90a": 64 * 2**10, "gfx942": 64 * 2**10, "gfx950": 160 * 2**10}
+_FP8 = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
 
 
 def target_of(architecture: str, compute_units: int) -> Target:
@@ -24,6 +27,7 @@ def target_of(architecture: str, compute_units: int) -> Target:
         matrix_side=16,
         max_stages=2,
         launch_options=(("matrix_instr_nonkdim", 16),),
+        fp8=_FP8.get(architecture),
     )
 
 

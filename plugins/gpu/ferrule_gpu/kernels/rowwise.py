@@ -56,6 +56,45 @@ def rms_norm(
 
 
 @triton.jit
+def prepare(
+    X,
+    Weight,
+    Order,
+    Out,
+    Scales,
+    eps,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """Norms a row if there is a Weight, takes it in any Order, and rounds it if it has Scales."""
+    release_if(True, PDL)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    live = column < WIDTH
+    source = tl.load(Order + column, mask=live, other=0) if Order is not None else column
+    if Weight is not None:
+        weight = tl.load(Weight + source, mask=live, other=0.0)
+    wait(PDL)
+    x = tl.load(X + row * WIDTH + source, mask=live, other=0.0).to(tl.float32)
+    factor = 1.0
+    if Weight is not None:
+        factor = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+        x *= weight.to(tl.float32)
+    if Scales is None:
+        x *= factor
+    else:
+        CODES: tl.constexpr = Out.dtype.element_ty
+        # gfx942 reads the bits of fp8 as half their value, those of the weights too.
+        HALVED: tl.constexpr = 2 if CODES == tl.float8e4b8 else 1
+        scale = tl.maximum(tl.max(tl.abs(x)), 1e-30) / (127 if CODES == tl.int8 else 448 // HALVED)
+        tl.store(Scales + row, scale * factor * HALVED)
+        x *= 1 / scale
+        if CODES == tl.int8:
+            x = tl.floor(x + 0.5)
+    tl.store(Out + row * WIDTH + column, x, mask=live)
+
+
+@triton.jit
 def norm_spans(
     X,
     Weight,
