@@ -1,7 +1,7 @@
 """A pytest plugin: without a GPU, Triton's kernels run in its interpreter.
 
 It loads before anything can import Triton. The interpreter keeps bfloat16 as integers, rounds to
-it wrongly and multiplies the bits, so those two steps go through torch instead.
+it and to fp8 wrongly and multiplies the bits, so those two steps go through torch instead.
 """
 
 import os
@@ -16,6 +16,8 @@ def interpret():
     from triton.runtime import interpreter
 
     dtypes = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
+    dtypes |= {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e4b8: torch.float8_e4m3fnuz}
+    tl.float8e4b8.to_ir = lambda builder: tl.float8e4b8
 
     def convert(data, source, target, rounding=None):
         raw = torch.from_numpy(np.array(data, order="C").reshape(-1).view(np.uint8))

@@ -14,9 +14,11 @@ from ferrule_gpu.linear_tiles import LinearTile
 class GpuLinear(Linear):
     handles = frozenset({"norm", "bias", "swiglu", "geglu", "post_norm", "scale", "residual"})
 
+    weight_scales: Tensor | None = None
+
     def __init__(self, spec: LinearSpec, platform: Platform) -> None:
         super().__init__(spec, platform)
-        self._launch = launcher_of(platform)
+        self._launch, self._format = launcher_of(platform), spec.format
         self._n, self._k = spec.matrices["weight"]
         self._eps = spec.norm.eps if spec.norm else 0.0
         self._gate = "silu" if spec.swiglu else "gelu" if spec.geglu else None
@@ -78,15 +80,27 @@ class GpuLinear(Linear):
     def _output(self, x: Tensor, residual: Tensor | None) -> Tensor:
         return x.new_empty(x.shape[0], self.spec.out_features) if residual is None else residual
 
+    def _wide_weight(self) -> Tensor:
+        return self.weight
+
     def _blas(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        weight = self._wide_weight()
         if residual is not None and self.bias is None and not self._gate:
-            return residual.addmm_(x, self.weight.T)
-        y = F.linear(x, self.weight, self.bias)
+            return residual.addmm_(x, weight.T)
+        y = F.linear(x, weight, self.bias)
         if self._gate:
             y = rowwise.gate(self._launch, y, self._gate)
         return y if residual is None else residual.add_(y)
 
-    def _fused(self, x: Tensor, out: Tensor, tile: LinearTile, norm: bool, adds: bool) -> None:
+    def _fused(
+        self,
+        x: Tensor,
+        out: Tensor,
+        tile: LinearTile,
+        norm: bool,
+        adds: bool,
+        input_scales: Tensor | None = None,
+    ) -> None:
         launch, rows = self._launch, x.shape[0]
         operands = x, self.weight, self.bias, out
         knobs = self._eps, tile.release, tile.prefetch_bytes // tile.n // 16 * 16
@@ -109,11 +123,15 @@ class GpuLinear(Linear):
             return
         partials = None
         if tile.splits > 1:
-            partials = x.new_empty(programs * tile.splits * tile.m * tile.n, dtype=torch.float32)
+            cells = tile.m * (tile.n + norm)
+            partials = x.new_empty(programs * tile.splits * cells, dtype=torch.float32)
+        norm_weight = self.norm_weight if norm and not self._folded else None
         launch(
             kernels.few_rows,
             (programs, tile.splits),
-            *(*operands, partials, launch.counters, rows, *knobs),
+            *(*operands, self.weight_scales, input_scales, norm_weight),
+            *(partials, launch.counters, rows, *knobs),
+            FORM=self._format,
             BM=tile.m,
             TALL=tile.tall,
             SLICES=tile.slices,

@@ -17,7 +17,7 @@ from ferrule.backend import (
     Step,
     Weights,
 )
-from ferrule_gpu import moe_tiles, rowwise
+from ferrule_gpu import moe_tiles, packing, quantised_tiles, rowwise
 from ferrule_gpu.kernels import experts, grouping, routing
 from ferrule_gpu.launcher import launcher_of, refuse_wide_dtype
 
@@ -89,7 +89,7 @@ class _Grouping(NamedTuple):
 
 
 class GpuExperts(Experts):
-    handles = frozenset({"weights_input", "bias", "clamp", "scale"})
+    handles = frozenset({"weights_input", "bias", "clamp", "scale"}) | packing.FEATURES
     capturable = True
 
     def __init__(self, spec: ExpertsSpec, platform: Platform) -> None:
@@ -100,13 +100,18 @@ class GpuExperts(Experts):
 
     @classmethod
     def refuses(cls, spec: ExpertsSpec) -> str | None:
-        return refuse_wide_dtype(spec)
+        return refuse_wide_dtype(spec) or packing.refuse_format(spec)
 
     def pack(self, weights: Weights) -> Weights:
-        packed = dict(weights)
+        packed, matrices = dict(weights), {}
+        if form := self.spec.format:
+            for name in self.spec.matrices:
+                paired = name == "gate_up"
+                matrix = packing.pack(packing.take(packed, name), form, self._launch.target, paired)
+                matrices |= matrix.as_weights(name)
         for name in packed.keys() & {"gate_up", "gate_up_bias"}:  # each gate beside its value
             packed[name] = torch.stack(packed[name].chunk(2, dim=1), dim=2).flatten(1, 2)
-        return packed
+        return packed | matrices
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
         spec = self.spec
@@ -114,7 +119,7 @@ class GpuExperts(Experts):
         hidden = x.new_empty(ids.numel(), spec.inner)
         up = x, self.gate_up, self.gate_up_bias if spec.bias else None, before
         down = hidden, self.down, self.down_bias if spec.bias else None
-        if len(x) == 1:
+        if len(x) == 1 and spec.format is None:
             self._one_up(*up, ids, hidden)
             self._one_down(*down, after, ids, residual)
         else:
@@ -157,6 +162,8 @@ class GpuExperts(Experts):
     def _group(self, ids: Tensor) -> _Grouping:
         spec, tokens = self.spec, len(ids)
         size = moe_tiles.group_size(tokens, spec.experts, spec.top_k)
+        if spec.format and tokens <= (side := self._launch.target.matrix_side):
+            size = side
         if tokens <= moe_tiles.FEW_TOKENS:
             return _Grouping(ids, size, ids.numel())
         number = spec.experts + ids.numel() // size
@@ -175,15 +182,23 @@ class GpuExperts(Experts):
         spec, target = self.spec, self._launch.target
         n, k = (2 * spec.inner, spec.width) if is_up else (spec.width, spec.inner)
         tile, band = moe_tiles.grouped(target, by.size, k), min(moe_tiles.BAND, by.number)
+        (x, *rest), name, input_scales = operands, "gate_up" if is_up else "down", None
+        if form := spec.format:
+            tile = quantised_tiles.grouped(target, form, by.size)
+            codes = quantised_tiles.input_codes(target, form, by.size)
+            x, input_scales = rowwise.prepare(self._launch, x, codes)
+        scales, order = (self.weights.get(f"{name}_{part}") for part in ("scales", "order"))
         self._launch(
             experts.grouped,
             (band, cdiv(n, tile.n), cdiv(by.number, band)),
-            *(*operands, by.ids, out, by.groups, by.members, len(by.ids), by.number),
+            *(x, *rest, scales, order, input_scales),
+            *(by.ids, out, by.groups, by.members, len(by.ids), by.number),
             tile.prefetch_bytes // tile.n // 16 * 16,
             N=n,
             K=k,
             TOP=spec.top_k,
             UP=is_up,
+            FORM=form,
             BM=tile.m,
             BN=tile.n,
             BK=tile.k,

@@ -1,7 +1,8 @@
 """How a quantised matrix of N rows and K columns, or one for each expert, lies on a GPU.
 
-`codes` is row-major. For fp8 it is uint8 [N, K], the bits of float8_e4m3fn with no negative zero,
-which is NaN to gfx942: that card reads the same bits as half the value. For int8 it is int8 [N, K].
+`codes` is row-major. For int8 it is int8 [N, K]. For fp8 it is [N, K] of the card's own fp8, or
+else uint8. The bits are always float8_e4m3fn's, without the negative zero, which is NaN to gfx942.
+That card reads the rest as half their value, which the scales of its rounded inputs make up for.
 For int4 and fp4 it is int32 [N, K / 8], and a word's nibbles, from the lowest up, are its columns
 0, 2, 4, 6, 1, 3, 5, 7. So `word >> 4 * i & 0x000F000F` has columns 2i and 2i + 1 in its halves.
 
@@ -16,7 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ferrule.backend import Format, MatrixSpec, Quantised
+from ferrule.backend import Format, MatrixSpec, Quantised, Weights
+from ferrule_gpu.launcher import Target
 
 FEATURES = frozenset({"fp8", "int8", "int4", "fp4", "groups", "zeros", "order"})
 
@@ -24,7 +26,7 @@ FEATURES = frozenset({"fp8", "int8", "int4", "fp4", "groups", "zeros", "order"})
 def refuse_format(spec: MatrixSpec) -> str | None:
     form = spec.format
     if form is None:
-        return "is for quantised weights"
+        return None
     if any(shape[-1] % 8 for shape in spec.matrices.values()):
         return "needs a multiple of 8 inputs"
     if form.group and (form.group < 16 or form.group.bit_count() > 1):
@@ -36,11 +38,21 @@ def refuse_format(spec: MatrixSpec) -> str | None:
     return None
 
 
-def pack(matrix: Quantised, form: Format, paired: bool) -> Quantised:
+def take(weights: Weights, name: str) -> Quantised:
+    """Removes a matrix's parts from the weights."""
+    matrix = Quantised.named(weights, name)
+    for part in matrix.as_weights(name):
+        del weights[part]
+    return matrix
+
+
+def pack(matrix: Quantised, form: Format, target: Target, paired: bool) -> Quantised:
     """If `paired`, the first half of the rows are gates, and each goes beside its value."""
     codes, scales = _codes(matrix.codes, form), _scales(matrix, form)
     if paired:
         codes, scales = (torch.stack(x.chunk(2, -2), -2).flatten(-3, -2) for x in (codes, scales))
+    if form.codes == "fp8" and target.fp8:
+        codes = codes.view(target.fp8)
     return Quantised(codes, scales.mT.contiguous(), order=matrix.order)
 
 

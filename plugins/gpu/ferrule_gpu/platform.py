@@ -14,6 +14,7 @@ from ferrule_gpu.launcher import Launcher, Target
 from ferrule_gpu.linear import GpuLinear
 from ferrule_gpu.moe import GpuExperts, GpuRouter
 from ferrule_gpu.native import NativeLinear
+from ferrule_gpu.quantised import GpuQuantisedLinear
 from ferrule_gpu.recurrent import GpuRecurrent
 from ferrule_gpu.rowwise import GpuEmbedding, GpuNorm
 from ferrule_gpu.sampler import GpuSampler
@@ -23,6 +24,7 @@ class GpuPlatform(Platform):
     kernels: Sequence[type[Kernel[Any]]] = (
         GpuEmbedding,
         GpuLinear,
+        GpuQuantisedLinear,
         GpuAttention,
         GpuLatent,
         GpuRecurrent,

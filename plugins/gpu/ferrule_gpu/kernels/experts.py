@@ -1,6 +1,6 @@
 """The two products of the experts, up and down, for one token and for groups of them.
 
-W is [experts, N, K], and only `load_weights` and `prefetch_expert` know how it is stored. Gates
+W is [experts, N, K]. Only `grouped` takes a quantised one, which has a FORM as in codes.py. Gates
 and values alternate among the rows of up's. Shares are the routing's weights, and None in the
 kernel that is not to apply them.
 
@@ -11,9 +11,10 @@ may read the routing and the residual ahead of its wait, past L1, and fetch its 
 import triton
 import triton.language as tl
 
+from ferrule_gpu.kernels import codes
 from ferrule_gpu.kernels.grouping import find_group
 from ferrule_gpu.kernels.heads import padded
-from ferrule_gpu.kernels.linear import load_inputs, prefetch_weights
+from ferrule_gpu.kernels.linear import load_inputs, multiply_codes, prefetch_codes, prefetch_weights
 from ferrule_gpu.kernels.overlap import release_if, wait
 
 
@@ -190,6 +191,9 @@ def grouped(
     W,
     Bias,
     Shares,
+    Scales,
+    Order,
+    InputScales,
     Ids,
     Out,
     Groups,
@@ -201,6 +205,7 @@ def grouped(
     K: tl.constexpr,
     TOP: tl.constexpr,
     UP: tl.constexpr,
+    FORM: tl.constexpr,
     CLAMP: tl.constexpr,
     SLOPE: tl.constexpr,
     BM: tl.constexpr,
@@ -224,13 +229,29 @@ def grouped(
     has_pairs, expert, pairs, live = find_group(group, Ids, Groups, Members, tokens, TOP, BM)
     if not has_pairs:
         return
+    if FORM is not None:
+        W += expert.to(tl.int64) * N * codes.stored(K, FORM)
+        Scales += expert.to(tl.int64) * N * codes.row_words(K, FORM)
     if not UP:
-        if TALL:  # other tiles are bound by arithmetic
+        if FORM is not None:
+            prefetch_codes(W, Scales, tile * BN, 0, prefetch_bytes, N, K, K, BN, FORM, THREADS, PDL)
+        elif TALL:  # other tiles are bound by arithmetic
             prefetch_expert(W, expert, tile * BN, prefetch_bytes, N, K, BN, THREADS, PDL)
         wait(PDL)
 
     n = tl.minimum(tile * BN + tl.arange(0, BN), N - 1)
-    y = multiply(X, pairs // TOP if UP else pairs, live, W, expert, n, N, K, BK, TALL, STAGES)
+    rows = pairs // TOP if UP else pairs
+    if FORM is None:
+        y = multiply(X, rows, live, W, expert, n, N, K, BK, TALL, STAGES)
+    else:
+        rows = tl.where(live, rows, 0).to(tl.int64)[:, None]
+        scales = InputScales + rows if InputScales is not None else None
+        order = Order + expert * K if Order is not None else None
+        y, _ = multiply_codes(
+            X + rows * K, scales, live[:, None], None, order, W, Scales, n, 0,
+            N, K, K, BK, BK, FORM, STAGES
+        )  # fmt: skip
+        y = tl.trans(y)
     if Shares is not None:
         y *= tl.load(Shares + pairs, mask=live)[:, None]
     if Bias is not None:

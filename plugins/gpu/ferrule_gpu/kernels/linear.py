@@ -3,12 +3,14 @@
 W is [N, K]. The norm's weight is already in it, so the norm is a factor on each row of the
 product. With a GATE, gates and values alternate among W's rows. The first EARLY tiles of W are
 loaded before the wait, and the next `prefetch_bytes` of each row are sent to L2.
+
+A quantised W has a FORM and Scales, as in codes.py, and the norm's weight apart.
 """
 
 import triton
 import triton.language as tl
 
-from ferrule_gpu.kernels import overlap
+from ferrule_gpu.kernels import codes, overlap
 from ferrule_gpu.kernels.overlap import release_if, wait
 from ferrule_gpu.kernels.rowwise import gated
 
@@ -42,10 +44,38 @@ def prefetch_weights(
     PDL: tl.constexpr,
 ):
     """From column `start` on, in BN rows from `first` on."""
-    if PDL and K % 8 == 0:
+    BYTES: tl.constexpr = W.dtype.element_ty.primitive_bitwidth // 8
+    if PDL and K * BYTES % 16 == 0:
         row = tl.arange(0, THREADS)
-        size = tl.where((row < BN) & (first + row < N), tl.minimum(num_bytes, 2 * (K - start)), 0)
+        size = tl.where(
+            (row < BN) & (first + row < N), tl.minimum(num_bytes, BYTES * (K - start)), 0
+        )
         overlap.prefetch(W + (first + row).to(tl.int64) * K + start, size, PDL)
+
+
+@triton.jit
+def prefetch_codes(
+    W,
+    Scales,
+    first,
+    start,
+    num_bytes,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SPAN: tl.constexpr,
+    BN: tl.constexpr,
+    FORM: tl.constexpr,
+    THREADS: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """The same for at most SPAN columns of a quantised matrix, and the scales of them all."""
+    PACKED: tl.constexpr = 8 // codes.stored(8, FORM)
+    WORDS: tl.constexpr = codes.row_words(K, FORM)
+    COUNT: tl.constexpr = (SPAN * WORDS + K - 1) // K
+    num_bytes = tl.minimum(num_bytes, SPAN if PACKED == 1 else SPAN // 2)
+    prefetch_weights(W, first, start // PACKED, num_bytes, N, K // PACKED, BN, THREADS, PDL)
+    word = start // codes.word_span(K, FORM)
+    prefetch_weights(Scales, word, first, 4 * BN, WORDS, N, COUNT, THREADS, PDL)
 
 
 @triton.jit
@@ -126,6 +156,15 @@ def one_row(
 
 
 @triton.jit
+def add_splits(pointers, STRIDE: tl.constexpr, SPLITS: tl.constexpr):
+    """Always in the same order, so that results repeat."""
+    total = tl.load(pointers, cache_modifier=".cg")
+    for i in tl.static_range(1, SPLITS):
+        total += tl.load(pointers + i * STRIDE, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
 def multiply(products, squares, w, x, NORM: tl.constexpr, TALL: tl.constexpr):
     if NORM:
         wide = x.to(tl.float32)
@@ -136,12 +175,78 @@ def multiply(products, squares, w, x, NORM: tl.constexpr, TALL: tl.constexpr):
         return tl.dot(x, tl.trans(w), products), squares
 
 
+@triton.jit
+def multiply_codes(
+    inputs,
+    input_scales,
+    live,
+    NormWeight,
+    Order,
+    W,
+    Scales,
+    n,
+    first,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SPAN: tl.constexpr,
+    STEP: tl.constexpr,
+    BK: tl.constexpr,
+    FORM: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """W[n] @ X.T over SPAN columns from `first` on, and with a NormWeight the squares of X.
+
+    `inputs` point at X's rows. If those are codes too, they come with pointers to their scales,
+    and a tile lies within one group. Otherwise the weights are widened.
+    """
+    DTYPE: tl.constexpr = inputs.dtype.element_ty
+    NARROW: tl.constexpr = input_scales is not None
+    PART: tl.constexpr = tl.int32 if DTYPE == tl.int8 else tl.float32
+    SUM: tl.constexpr = PART if FORM.group is None else tl.float32
+    products = tl.zeros((n.shape[0], inputs.shape[0]), SUM)
+    squares = tl.zeros((inputs.shape[0], BK), tl.float32)
+    if FORM.group is None:
+        row_words = codes.load_scales(Scales, n, 0, N, K, BK, FORM, 1)
+    if NARROW:
+        factors = tl.load(input_scales, mask=live, other=0.0)
+    for offset in tl.range(0, SPAN, BK, num_stages=STAGES):
+        start = first + offset
+        w, k = codes.load_codes(W, n, start, K, BK, STEP, FORM), start + tl.arange(0, BK)[None, :]
+        if FORM.group is None:
+            words = row_words
+        else:  # with fewer words than threads, Triton 3.6 would copy one for each widened register
+            words = codes.load_scales(Scales, n, start, N, K, BK, FORM, 1 if NARROW else 2)
+        if Order is not None:
+            k = tl.load(Order + k, mask=k < K, other=K)
+        x = load_inputs(inputs, k, live, K, STEP)
+        if NormWeight is not None:
+            wide = x.to(tl.float32)
+            squares += wide * wide
+            x = (wide * tl.load(NormWeight + k, mask=k < K, other=0.0).to(tl.float32)).to(DTYPE)
+        if not NARROW:
+            products = tl.dot(codes.widen(w, words, start, DTYPE, FORM), tl.trans(x), products)
+        elif FORM.group is None:
+            products = tl.dot(w, tl.trans(x), products, out_dtype=PART)
+        else:
+            part = tl.dot(w, tl.trans(x), out_dtype=PART).to(tl.float32)
+            products += part * words.to(tl.float32, bitcast=True)
+    y = products.to(tl.float32)
+    if NARROW:
+        y *= tl.trans(factors) * (
+            row_words.to(tl.float32, bitcast=True) if FORM.group is None else 1.0
+        )
+    return y, tl.sum(squares, 1, keep_dims=True)
+
+
 @triton.jit(do_not_specialize=["M", "release", "prefetch_bytes"])
 def few_rows(
     X,
     W,
     Bias,
     Out,
+    Scales,
+    InputScales,
+    NormWeight,
     Partials,
     Counters,
     M,
@@ -153,6 +258,7 @@ def few_rows(
     NORM: tl.constexpr,
     GATE: tl.constexpr,
     RESIDUAL: tl.constexpr,
+    FORM: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -169,13 +275,15 @@ def few_rows(
 
     TALL makes W the left operand, whose side of the matrix instruction is the long one.
     """
-    tl.static_assert(SPLITS == 1 or not NORM)
+    tl.static_assert(FORM is None or (TALL and SLICES == 1 and EARLY == 0))
     release_if(release == overlap.AT_START, PDL)
     STEP: tl.constexpr = SLICES * BK
     SPAN: tl.constexpr = (K + SPLITS * STEP - 1) // (SPLITS * STEP) * STEP
     row_tiles = tl.cdiv(M, BM)  # they come first in the grid, so that they meet their W in L2
     tile, split = tl.program_id(0) // row_tiles, tl.program_id(1)
     m = tl.program_id(0) % row_tiles * BM + tl.arange(0, BM)[:, None]
+    if FORM is not None:  # which has steps of any length
+        m = m.to(tl.int64)
     n = tl.minimum(tile * BN + tl.arange(0, BN), N - 1)
     k = split * SPAN + tl.arange(0, BK)[None, :]
     if SLICES > 1:
@@ -184,7 +292,12 @@ def few_rows(
     early = ()
     for i in tl.static_range(EARLY):
         early += (load_weights(weights, k + i * STEP, K, SPLITS * STEP),)
-    if EARLY * STEP < SPAN:
+    if FORM is not None:
+        start = split * SPAN
+        prefetch_codes(
+            W, Scales, tile * BN, start, prefetch_bytes, N, K, SPAN, BN, FORM, THREADS, PDL
+        )
+    elif EARLY * STEP < SPAN:
         num_bytes = tl.minimum(prefetch_bytes, 2 * (SPAN - EARLY * STEP))
         start = split * SPAN + EARLY * STEP
         prefetch_weights(W, tile * BN, start, num_bytes, N, K, BN, THREADS, PDL)
@@ -206,10 +319,17 @@ def few_rows(
         first += (load_inputs(inputs, k + i * STEP, m < M, K, SPLITS * STEP),)
     for i in tl.static_range(EARLY):
         products, squares = multiply(products, squares, early[i], first[i], NORM, TALL)
-    for offset in tl.range(EARLY * STEP, SPAN, STEP, num_stages=STAGES):
-        w = load_weights(weights, k + offset, K, SPLITS * STEP)
-        x = load_inputs(inputs, k + offset, m < M, K, SPLITS * STEP)
-        products, squares = multiply(products, squares, w, x, NORM, TALL)
+    if FORM is not None:
+        scales = InputScales + m if InputScales is not None else None
+        products, squares = multiply_codes(
+            inputs, scales, m < M, NormWeight, None, W, Scales, n, start,
+            N, K, SPAN, SPLITS * STEP, BK, FORM, STAGES
+        )  # fmt: skip
+    else:
+        for offset in tl.range(EARLY * STEP, SPAN, STEP, num_stages=STAGES):
+            w = load_weights(weights, k + offset, K, SPLITS * STEP)
+            x = load_inputs(inputs, k + offset, m < M, K, SPLITS * STEP)
+            products, squares = multiply(products, squares, w, x, NORM, TALL)
     release_if(release == overlap.AFTER_LOOP, PDL)
 
     if SLICES > 1:
@@ -220,11 +340,15 @@ def few_rows(
         cell = tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :]
         partials = Partials + tl.program_id(0) * (SPLITS * BM * BN) + cell
         tl.store(partials + split * (BM * BN), y)
+        if NORM:  # the squares follow all the products
+            sums = Partials + (tl.num_programs(0) * BN + tl.program_id(0)) * (SPLITS * BM)
+            sums += tl.arange(0, BM)[:, None]
+            tl.store(sums + split * BM, squares)
         whole = overlap.is_last_to_arrive(Counters + tl.program_id(0), SPLITS)
     if whole:
-        if SPLITS > 1:  # always in the same order, so that results repeat
-            y = tl.load(partials, cache_modifier=".cg")
-            for i in tl.static_range(1, SPLITS):
-                y += tl.load(partials + i * (BM * BN), cache_modifier=".cg")
+        if SPLITS > 1:
+            y = add_splits(partials, BM * BN, SPLITS)
+            if NORM:
+                squares = add_splits(sums, BM, SPLITS)
         added = residual.to(tl.float32) if RESIDUAL else 0.0
         tl.store(out, finish(y, squares, bias, added, eps, K, NORM, GATE), mask=in_range)
