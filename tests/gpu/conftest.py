@@ -17,3 +17,31 @@ def frugal():
     """Several test processes may share the card."""
     yield
     torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    from ferrule_gpu.launcher import Launcher  # Triton must not load before interpreter.py has run
+
+    names, launch = [], Launcher.__call__
+
+    def recording(self, kernel, *args, **constants):
+        names.append(kernel.__name__)
+        launch(self, kernel, *args, **constants)
+
+    monkeypatch.setattr(Launcher, "__call__", recording)
+    return names
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """What no kernel has written is NaN, or an index far out of range."""
+    empty = torch.Tensor.new_empty
+
+    def new_empty(self, *shape, **options):
+        made = empty(self, *shape, **options)
+        return made.fill_(
+            torch.nan if made.is_floating_point() else torch.iinfo(made.dtype).min // 2
+        )
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)

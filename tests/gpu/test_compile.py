@@ -21,6 +21,7 @@ DENSE = {"few_rows", "decode", "prefill"}
 PRODUCTS = DENSE | {
     "score",
     "grouped",
+    "many_rows",
     "scan",
     "project",
     "attend_latents",
@@ -70,6 +71,15 @@ def test_so_do_mixtures(arguments):
     for kernel in report:
         assert kernel["wide_loads"] or kernel["kernel"] in {"choose", "sort"}, kernel
         assert kernel["stack_bytes"] <= 8, kernel  # ptxas may trade two words for occupancy
+
+
+@for_each(("sm_90", "int4-experts", "1"), ("gfx942", "fp8-experts", "1"))
+def test_so_do_quantised_products(arguments):
+    report, names = within_limits("compile_quantised", arguments)
+    assert "grouped" in names
+    for kernel in report:
+        assert kernel["wide_loads"] or kernel["kernel"] in {"many_rows", "sort"}, kernel
+        assert kernel["stack_bytes"] <= 8, kernel
 
 
 @for_each(("sm_90", "deepseek-v2-lite"))

@@ -10,7 +10,6 @@ from ferrule.discovery import Plugins
 from ferrule.worker.shapes import Shapes
 from ferrule_gpu import latent_plan
 from ferrule_gpu.latent import GpuLatent
-from ferrule_gpu.launcher import Launcher
 from tests.gpu import rig
 from tests.gpu.compile_for import TARGETS
 from tests.gpu.latent_rig import PUBLISHED, LatentPair, latent_spec
@@ -33,18 +32,6 @@ def platform(target, processors=None):
     rules = on.launcher.target
     on.launcher.target = rules._replace(processors=processors or rules.processors)
     return on
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    names, launch = [], Launcher.__call__
-
-    def recorded(self, kernel, *args, **constants):
-        names.append(kernel.fn.__name__)
-        launch(self, kernel, *args, **constants)
-
-    monkeypatch.setattr(Launcher, "__call__", recorded)
-    return names
 
 
 def check(pair, counts, **options):

@@ -9,7 +9,6 @@ from ferrule.testing.moe import judge_routing
 from ferrule.testing.numerics import HOST, loaded, random_weights
 from ferrule.testing.report import Result
 from ferrule_gpu import moe_tiles
-from ferrule_gpu.launcher import Launcher
 from ferrule_gpu.linear_tiles import LinearTile
 from ferrule_gpu.moe import GpuExperts, GpuRouter
 from tests.gpu import rig
@@ -18,30 +17,7 @@ from tests.rocm import cards
 
 BIASED = {"bias": True, "clamp": Clamp(1.5, 1.702), "scale": 0.5}
 LONG = pytest.mark.long
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    names, launch = [], Launcher.__call__
-
-    def recording(self, kernel, *args, **constants):
-        names.append(kernel.__name__)
-        launch(self, kernel, *args, **constants)
-
-    monkeypatch.setattr(Launcher, "__call__", recording)
-    return names
-
-
-@pytest.fixture(autouse=True)
-def poisoned(monkeypatch):
-    """What no kernel has written is NaN, or an index far out of range."""
-    empty = torch.Tensor.new_empty
-
-    def new_empty(self, *shape, **options):
-        made = empty(self, *shape, **options)
-        return made.fill_(torch.nan if made.is_floating_point() else -(2**30))
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+pytestmark = pytest.mark.usefixtures("poisoned")
 
 
 def real(count):

@@ -6,7 +6,6 @@ from ferrule.backend import Recurrent
 from ferrule.discovery import Plugins
 from ferrule.models.choice import Chooser
 from ferrule_gpu import recurrent_tiles
-from ferrule_gpu.launcher import Launcher
 from ferrule_gpu.recurrent import GpuRecurrent
 from tests.gpu import rig
 from tests.gpu.recurrent_rig import MODELS, Model, RecurrentPair, recurrent_spec
@@ -24,18 +23,6 @@ CHUNKED = ["prepare_keys", "prepare_heads", "scan"]
 
 def check(pair, counts, **options):
     assert pair.error(counts, **options) < 1.5 * rig.TOLERANCE[pair.spec.dtype], counts
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    names, launch = [], Launcher.__call__
-
-    def note(self, kernel, *args, **constants):
-        names.append(kernel.__name__)
-        launch(self, kernel, *args, **constants)
-
-    monkeypatch.setattr(Launcher, "__call__", note)
-    return names
 
 
 def test_a_step_launches_only_what_its_requests_need(launched):

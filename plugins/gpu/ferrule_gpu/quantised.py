@@ -52,7 +52,7 @@ class GpuQuantisedLinear(GpuLinear):
     def _product(self, x: Tensor, residual: Tensor | None) -> Tensor:
         spec, target, rows = self.spec, self._launch.target, len(x)
         # In float16, the input times the norm's weight might overflow before the norm's factor.
-        may_norm = spec.norm is not None and spec.dtype == torch.bfloat16 and not self._format.order
+        may_norm = spec.norm is not None and spec.dtype == torch.bfloat16
         tile = quantised_tiles.choose(target, self._format, rows, self._n, self._k, may_norm)
         norms = tile is not None and tile.norms
         codes = quantised_tiles.input_codes(target, self._format, rows) if tile else None

@@ -30,7 +30,7 @@ def choose(
     """None where it is faster to widen the matrix for BLAS. A tile that is not tall is one of
     `many_rows`."""
     if not input_codes(target, form, rows):
-        scratch = rows > 512 and n * k <= _MAX_SCRATCH
+        scratch = rows > (512 if target.tensor_copies else 256) and n * k <= _MAX_SCRATCH
         return None if scratch else _widening(target, form, rows, n, k, normed)
     if rows > 128 and target.tensor_copies and form.group is None and k % 16 == 0:
         return _copied(target, rows, n)
@@ -53,7 +53,9 @@ def _widening(target: Target, form: Format, rows: int, n: int, k: int, normed: b
     """A norm in the loop takes instructions, of which a large matrix of nibbles has none spare."""
     m = min(max(next_power_of_2(rows), target.matrix_side), 128)
     spare = _bits(form) == 8 or n * k <= 2**16 * target.processors
-    tile = _tall(form, m)._replace(norms=normed and m == target.matrix_side and spare)
+    tile = _tall(form, m)._replace(
+        norms=normed and spare and m == target.matrix_side and not form.order
+    )
     return _spread(target, form, tile, rows, n, k, narrow=False)
 
 

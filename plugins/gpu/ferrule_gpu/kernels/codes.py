@@ -88,7 +88,9 @@ def widen(codes, words, start, DTYPE: tl.constexpr, FORM: tl.constexpr):
 @triton.jit
 def _widen_bytes(codes, scales, zeros):
     if codes.dtype == tl.int8:
-        return (_offset(codes.to(tl.int32)) - _offset(zeros)) * scales
+        bits = codes.to(tl.uint8, bitcast=True).to(tl.int16) ^ 0x6480  # 1152 more, as float16
+        counts = bits.to(tl.float16, bitcast=True).to(tl.float32)
+        return (counts - (zeros + 1152).to(tl.float32)) * scales
     elif codes.dtype == tl.float8e4nv:
         return codes.to(tl.float16).to(tl.float32) * scales
     else:  # fp8 that the card cannot read, as float16 of 2 ** -8 times the value
@@ -97,19 +99,13 @@ def _widen_bytes(codes, scales, zeros):
 
 
 @triton.jit
-def _offset(integers):
-    """Plus 1.5 * 2 ** 23, in float32."""
-    return (integers + 0x4B400000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def _widen_pairs(pairs, scales, zeros, DTYPE: tl.constexpr, FORM: tl.constexpr):
     """Two columns at once: the lowest nibble of each half becomes a number in DTYPE, and
     (number * unit + offset) * scale is the weight."""
-    BF16: tl.constexpr = DTYPE == tl.bfloat16
+    BF16: tl.constexpr = tl.bfloat16 == DTYPE
     if FORM.codes == "int4":  # the end of a power of two whose last bit is worth one
         bits = _nibbles_in(pairs, 0x43004300 if BF16 else 0x64006400)
-        unit, offsets = 1.0, -_offset(zeros) + (3 * 2**22 - (128 if BF16 else 1024))
+        unit, offsets = 1.0, ((-128 if BF16 else -1024) - zeros).to(tl.float32)
     else:  # the sign, the last two bits of the exponent and the first of the fraction
         pairs &= 0x000F000F
         bits = (pairs * 0x1040 & ~0x7E3F7E3F) if BF16 else (pairs << 12 | pairs << 9) & ~0x71FF71FF
@@ -138,7 +134,7 @@ def _nibbles_in(pairs, BITS: tl.constexpr):
 def _multiply_add(pairs, factors, terms, DTYPE: tl.constexpr):
     """On both halves. Left to itself, the compiler shuffles them into other pairs and back."""
     code: tl.constexpr = (
-        "fma.rn.bf16x2 $0, $1, $2, $3;" if DTYPE == tl.bfloat16 else "fma.rn.f16x2 $0, $1, $2, $3;"
+        "fma.rn.bf16x2 $0, $1, $2, $3;" if tl.bfloat16 == DTYPE else "fma.rn.f16x2 $0, $1, $2, $3;"
     )
     operands = [pairs, _doubled(factors, DTYPE), _doubled(terms, DTYPE)]
     return tl.inline_asm_elementwise(code, "=r,r,r,r", operands, tl.int32, True, 1)

@@ -201,7 +201,7 @@ def multiply_codes(
     """
     DTYPE: tl.constexpr = inputs.dtype.element_ty
     NARROW: tl.constexpr = input_scales is not None
-    PART: tl.constexpr = tl.int32 if DTYPE == tl.int8 else tl.float32
+    PART: tl.constexpr = tl.int32 if tl.int8 == DTYPE else tl.float32
     SUM: tl.constexpr = PART if FORM.group is None else tl.float32
     products = tl.zeros((n.shape[0], inputs.shape[0]), SUM)
     squares = tl.zeros((inputs.shape[0], BK), tl.float32)

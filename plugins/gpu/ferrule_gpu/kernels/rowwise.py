@@ -85,11 +85,11 @@ def prepare(
     else:
         CODES: tl.constexpr = Out.dtype.element_ty
         # gfx942 reads the bits of fp8 as half their value, those of the weights too.
-        HALVED: tl.constexpr = 2 if CODES == tl.float8e4b8 else 1
-        scale = tl.maximum(tl.max(tl.abs(x)), 1e-30) / (127 if CODES == tl.int8 else 448 // HALVED)
+        HALVED: tl.constexpr = 2 if tl.float8e4b8 == CODES else 1
+        scale = tl.maximum(tl.max(tl.abs(x)), 1e-30) / (127 if tl.int8 == CODES else 448 // HALVED)
         tl.store(Scales + row, scale * factor * HALVED)
         x *= 1 / scale
-        if CODES == tl.int8:
+        if tl.int8 == CODES:
             x = tl.floor(x + 0.5)
     tl.store(Out + row * WIDTH + column, x, mask=live)
 
