@@ -15,7 +15,7 @@ FEW_TOKENS = 16
 """So many need neither a norm of their own nor a sort."""
 BAND = 8
 """Groups that run side by side."""
-_LONGEST_WARMED = 2048
+LONGEST_WARMED = 2048
 """Start-up compiles for steps of up to so many tokens, so longer ones get the same tiles."""
 _HELD = 2**14
 """Weights that a program multiplies element by element at once."""
@@ -53,7 +53,7 @@ def group_size(tokens: int, experts: int, top_k: int) -> int:
     if tokens <= FEW_TOKENS:
         return FEW_TOKENS
     mean = tokens * top_k / experts
-    return 128 if mean > 48 or tokens >= _LONGEST_WARMED else 64 if mean > 24 else 32
+    return 128 if mean > 48 or tokens >= LONGEST_WARMED else 64 if mean > 24 else 32
 
 
 @functools.cache

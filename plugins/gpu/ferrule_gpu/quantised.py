@@ -78,7 +78,7 @@ class GpuQuantisedLinear(GpuLinear):
             (min(tiles, self._launch.target.processors),),
             TensorDescriptor.from_tensor(x, [tile.m, tile.k]),
             TensorDescriptor.from_tensor(self.weight, [tile.n, tile.k]),
-            *(scales, self.weight_scales, self.bias, out, len(x)),
+            *(self.weight, scales, self.weight_scales, self.bias, out, len(x)),
             N=self._n,
             K=self._k,
             GATE=self._gate,
@@ -86,6 +86,7 @@ class GpuQuantisedLinear(GpuLinear):
             BM=tile.m,
             BN=tile.n,
             BK=tile.k,
+            THREADS=tile.warps * self._launch.target.warp_size,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )

@@ -1,6 +1,7 @@
 """How a product with a quantised matrix is cut into programs. No rule here is measured yet."""
 
 import functools
+import itertools
 
 import torch
 from triton import cdiv, next_power_of_2
@@ -8,6 +9,7 @@ from triton import cdiv, next_power_of_2
 from ferrule.backend import Format
 from ferrule_gpu.launcher import Target
 from ferrule_gpu.linear_tiles import AFTER_LOOP, AFTER_WAIT, LinearTile
+from ferrule_gpu.moe_tiles import LONGEST_WARMED
 
 WIDENED_ROWS = 32
 """Up to so many rows, widening the weights costs less than a kernel that rounds the input."""
@@ -27,36 +29,33 @@ def input_codes(target: Target, form: Format, rows: int) -> torch.dtype | None:
 def choose(
     target: Target, form: Format, rows: int, n: int, k: int, normed: bool
 ) -> LinearTile | None:
-    """None where it is faster to widen the matrix for BLAS. A tile that is not tall is one of
-    `many_rows`."""
-    if not input_codes(target, form, rows):
-        scratch = rows > (512 if target.tensor_copies else 256) and n * k <= _MAX_SCRATCH
-        return None if scratch else _widening(target, form, rows, n, k, normed)
-    if rows > 128 and target.tensor_copies and form.group is None and k % 16 == 0:
-        return _copied(target, rows, n)
-    m = min(next_power_of_2(rows), 128)
-    height = 128 if cdiv(rows, m) * cdiv(n, 128) >= target.processors else 64
-    tile = LinearTile(m, height, _DEPTH, height // 16, tall=True)
-    return _spread(target, form, tile, rows, n, k, narrow=True)
+    """A tall tile is for `few_rows` and another for `many_rows`. None is for BLAS."""
+    rows = min(rows, LONGEST_WARMED)
+    if input_codes(target, form, rows):
+        return _narrow(target, form, rows, n, k)
+    if rows > (512 if target.tensor_copies else 256) and n * k <= _MAX_SCRATCH:
+        return None
+    return _widening(target, form, rows, n, k, normed)
 
 
 @functools.cache
 def grouped(target: Target, form: Format, size: int) -> LinearTile:
     """For groups of so many rows of an expert."""
     if input_codes(target, form, size):
-        tile = LinearTile(size, size, _DEPTH, size // 16, 4, tall=True)
-        return _fitted(target, form, tile, narrow=True)
-    return _fitted(target, form, _tall(form, size), narrow=False)
+        return _fitted(target, LinearTile(size, size, _DEPTH, size // 16, 4, tall=True), 8, 8)
+    return _fitted(target, _tall(form, size), 16, _bits(form))
 
 
 def _widening(target: Target, form: Format, rows: int, n: int, k: int, normed: bool) -> LinearTile:
-    """A norm in the loop takes instructions, of which a large matrix of nibbles has none spare."""
-    m = min(max(next_power_of_2(rows), target.matrix_side), 128)
+    """Instructions are as scarce as bandwidth. So a processor needs several programs to keep it
+    busy, and a large matrix of nibbles leaves none spare for the norm."""
+    tile = _tall(form, min(max(next_power_of_2(rows), target.matrix_side), 128))
+    room = target.processors * (4 if tile.m <= 16 else 2 if tile.m <= 64 else 1)
+    most = min(8, room // (cdiv(rows, tile.m) * cdiv(n, tile.n)), k // max(2 * tile.k, 8 * tile.m))
     spare = _bits(form) == 8 or n * k <= 2**16 * target.processors
-    tile = _tall(form, m)._replace(
-        norms=normed and spare and m == target.matrix_side and not form.order
-    )
-    return _spread(target, form, tile, rows, n, k, narrow=False)
+    norms = normed and spare and tile.m == target.matrix_side and not form.order
+    tile = tile._replace(splits=next_power_of_2(max(most, 1) + 1) // 2, norms=norms)
+    return _fitted(target, tile, 16, _bits(form))
 
 
 def _tall(form: Format, m: int) -> LinearTile:
@@ -66,41 +65,35 @@ def _tall(form: Format, m: int) -> LinearTile:
     return LinearTile(m, 64, 256 if m <= 16 and _bits(form) == 4 else 128, 4, 4, tall=True)
 
 
-def _spread(
-    target: Target, form: Format, tile: LinearTile, rows: int, n: int, k: int, narrow: bool
-) -> LinearTile:
-    """A program that widens waits for each product, so a processor needs several of them."""
-    programs = cdiv(rows, tile.m) * cdiv(n, tile.n)
-    room = target.processors * (1 if narrow or tile.warps > 4 else 4 if tile.m <= 16 else 2)
-    splits = 1
-    while (
-        splits < 8
-        and 2 * splits * programs <= room
-        and 2 * splits * max(2 * tile.k, 8 * tile.m) <= k
-    ):
-        splits *= 2
-    stages = 8 if narrow and splits * programs <= target.processors else 4
-    return _fitted(target, form, tile._replace(splits=splits, stages=stages), narrow)
+def _narrow(target: Target, form: Format, rows: int, n: int, k: int) -> LinearTile:
+    """The tile with which the busiest processor moves least through L2, which holds it up."""
+    copies = target.tensor_copies and form.group is None and k % 16 == 0
+
+    def programs(m: int, height: int, splits: int) -> int:
+        return cdiv(rows, m) * cdiv(n, height) * splits
+
+    def traffic(cut: tuple[int, int, int]) -> int:
+        m, height, splits = cut
+        partials = 2**15 + 2 * m * height * (1 + splits) if splits > 1 else 0
+        return cdiv(programs(*cut), target.processors) * ((m + height) * k // splits + partials)
+
+    every = itertools.product((64, 128), (64, 128), (1, 2, 4))
+    cuts = [cut for cut in every if cut[2] == 1 or programs(*cut) <= target.processors]
+    m, height, splits = min(cuts + [(64, 256, 1), (128, 256, 1)] * copies, key=traffic)
+    if copies and splits == 1:  # the result goes through shared memory too
+        stages = min((target.shared_bytes - 2**15 - 2**10) // ((m + height) * _DEPTH), 8)
+        return LinearTile(m, height, _DEPTH, m // 16, stages)
+    stages = 8 if programs(m, height, splits) <= target.processors else 4
+    tile = LinearTile(m, height, _DEPTH, height // 16, stages, tall=True, splits=splits)
+    return _fitted(target, tile, 8, 8)
 
 
-def _copied(target: Target, rows: int, n: int) -> LinearTile:
-    """The tile with which the busiest processor fetches least, which is what holds it up."""
-
-    def fetched(sides: tuple[int, int]) -> int:
-        return cdiv(cdiv(rows, sides[0]) * cdiv(n, sides[1]), target.processors) * sum(sides)
-
-    ladder = [(128, 256), *([(128, 128), (128, 64), (64, 64)] if rows < 2048 else [])]
-    m, height = min(ladder, key=fetched)
-    stages = min((target.shared_bytes - 2**15 - 2**10) // ((m + height) * _DEPTH), 8)
-    return LinearTile(m, height, _DEPTH, m // 16, stages)
-
-
-def _fitted(target: Target, form: Format, tile: LinearTile, narrow: bool) -> LinearTile:
-    """With no more stages than shared memory holds beside a widened tile or the result."""
-    stage_bytes = (tile.m * (8 if narrow else 16) + tile.n * _bits(form)) * tile.k // 8
-    room = target.shared_bytes - 2**14
+def _fitted(target: Target, tile: LinearTile, input_bits: int, weight_bits: int) -> LinearTile:
+    """With no more stages than shared memory holds. A program that fills it releases last."""
+    stage_bytes = (tile.m * input_bits + tile.n * weight_bits) * tile.k // 8
+    held = max((target.shared_bytes - 2**14) // stage_bytes, 2)
     return tile._replace(
-        stages=min(tile.stages, target.max_stages, max(room // stage_bytes, 2)),
+        stages=min(tile.stages, target.max_stages, held),
         release=AFTER_LOOP if tile.n >= 128 else AFTER_WAIT,
         prefetch_bytes=2**15,
     )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ferrule_gpu.kernels import codes
-from ferrule_gpu.kernels.linear import finish, output_tile
+from ferrule_gpu.kernels.linear import finish, output_tile, prefetch_weights
 from ferrule_gpu.kernels.overlap import release_if, wait
 
 _BAND = tl.constexpr(16)
@@ -37,6 +37,7 @@ def widen_matrix(
 def many_rows(
     X,
     W,
+    Codes,
     InputScales,
     Scales,
     Bias,
@@ -49,13 +50,20 @@ def many_rows(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    THREADS: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """X and W are tensor descriptors of 8-bit codes, with a scale for each row.
+    """X and W are tensor descriptors of 8-bit codes, with a scale for each row. Codes is W too.
 
     A program takes tile after tile, and fetches for the next while it stores one. Tiles count
     down a band of X's rows first, so that programs meet their X and W in L2.
+
+    Hopper sums fp8 in fewer bits than float32 has. To add each part in float32 would take twice
+    the registers, and gain less than the input has lost in rounding.
     """
+    first_rows, first = _place(tl.program_id(0), tl.cdiv(M, BM), tl.cdiv(N, BN))
+    num_bytes = tl.where(first_rows == 0, 2**15 // BN, 0)
+    prefetch_weights(Codes, first * BN, 0, num_bytes, N, K, BN, THREADS, PDL)
     wait(PDL)
     release_if(True, PDL)
     SUM: tl.constexpr = tl.int32 if X.dtype == tl.int8 else tl.float32
@@ -71,10 +79,10 @@ def many_rows(
         ending += tl.num_programs(0)
         row_tile, tile = _place(ending, tl.cdiv(M, BM), tl.cdiv(N, BN))
         m = (row_tile * BM + tl.arange(0, BM)[:, None]).to(tl.int64)
-        n = tile * BN + tl.arange(0, BN)[None, :]
+        n = tile * BN + tl.arange(0, BN)
         y = sums.to(tl.float32) * tl.load(InputScales + m, mask=m < M)
-        y *= tl.load(Scales + n, mask=n < N).to(tl.float32, bitcast=True)
-        bias = tl.load(Bias + n, mask=n < N).to(tl.float32) if Bias is not None else 0.0
+        y *= tl.load(Scales + n, mask=n < N).to(tl.float32, bitcast=True)[None, :]
+        bias = tl.load(Bias + n, mask=n < N).to(tl.float32)[None, :] if Bias is not None else 0.0
         y = finish(y, None, bias, 0.0, None, K, False, GATE).to(Out.dtype.element_ty)
         out, in_range = output_tile(Out, m, M, tile, N, BN, GATE)
         if RESIDUAL:
