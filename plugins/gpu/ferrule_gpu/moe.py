@@ -103,7 +103,7 @@ class GpuExperts(Experts):
         return refuse_wide_dtype(spec) or packing.refuse_format(spec)
 
     def pack(self, weights: Weights) -> Weights:
-        packed, matrices = dict(weights), {}
+        packed, matrices = dict(weights), Weights()
         if form := self.spec.format:
             for name in self.spec.matrices:
                 paired = name == "gate_up"
