@@ -27,6 +27,8 @@ PRODUCTS = DENSE | {
     "attend_latents",
     "expand",
     "attend_expanded",
+    "project_down",
+    "project_up",
 }
 
 
@@ -59,7 +61,7 @@ def test_what_the_rules_pick_compiles_within_the_limits_of_the_target(arguments)
     assert within_limits("compile_for", arguments)[1] > DENSE
 
 
-@for_each(("sm_90", "gpt-oss-window", "1"))
+@for_each(("sm_90", "gpt-oss-window", "1"), ("sm_86", "gpt-oss-window-fp8", "1"))
 def test_so_do_layers_with_other_features(arguments):
     assert within_limits("compile_layers", arguments)[1] > {"decode", "prefill", "norm_spans"}
 
@@ -82,6 +84,15 @@ def test_so_do_quantised_products(arguments):
         # The largest tile, when it is split, keeps some addresses on the stack around its loop.
         split = kernel["constants"].get("SPLITS", 1) > 1 and kernel["constants"]["BM"] == 128
         assert kernel["stack_bytes"] <= (64 if split else 8), kernel
+
+
+@for_each(("sm_90", "llama-3.1-8b", "8", "16", "64"))
+def test_so_does_lora(arguments):
+    report, names = within_limits("compile_lora", arguments)
+    assert names == {"project_down", "project_up"}
+    for kernel in report:
+        assert kernel["wide_loads"], kernel
+        assert kernel["stack_bytes"] <= 8, kernel
 
 
 @for_each(("sm_90", "deepseek-v2-lite"))

@@ -32,8 +32,11 @@ def picked_for_linear():
 
 
 def picked_for_attention(rule):
-    layers = *MODELS.values(), *ATTENTIONS.values()
-    heads = {attention_tiles.Heads(x.kv_heads, x.heads // x.kv_heads, x.head_size) for x in layers}
+    layers = *(model.attention() for model in MODELS.values()), *ATTENTIONS.values()
+    heads = {
+        attention_tiles.Heads(x.kv_heads, x.heads // x.kv_heads, x.head_size, bool(x.cache_codes))
+        for x in layers
+    }
     return set(itertools.starmap(rule, itertools.product(TARGETS.values(), heads, SHAPES)))
 
 
@@ -106,5 +109,11 @@ def test_the_platform_passes_the_conformance_suite(name, part):
     report = testing.check(platform(name), only=[part], timed=False)
     assert report.failure is None
     assert any(r.status == "passed" and "Gpu" in r.kernel + r.note for r in report.results)
-    if part in ("embedding", "norm", "linear", "attention"):  # no case is left to the reference
+    if part in (
+        "embedding",
+        "norm",
+        "linear",
+        "lora",
+        "attention",
+    ):  # no case is left to the reference
         assert all("Gpu" in result.kernel for result in report.results)

@@ -23,8 +23,11 @@ _FP4 = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 
 def encode(x: Tensor, codes: Codes) -> Tensor:
     """To the nearest code. int4 is given as it counts."""
-    if codes == "fp8":
-        return x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    if codes == "fp8":  # by arithmetic, since not every device has the type
+        size = x.float().abs().clamp_(max=448)
+        exponent = size.log2().floor_().clamp_(min=-6)
+        eighths = size.div_((exponent - 3).exp2_()).round_()
+        return (eighths + 8 * (exponent + 6) + 128 * x.signbit()).to(torch.uint8)
     if codes == "int8":
         return x.round().clamp(-128, 127).to(torch.int8)
     if codes == "fp4":
@@ -109,6 +112,10 @@ class Format:
             part(torch.int8, rows, groups) if self.zeros else None,
             part(torch.int32, columns) if self.order else None,
         )
+
+    def shape_of(self, matrix: Quantised) -> tuple[int, ...]:
+        *outer, stored = matrix.codes.shape
+        return *outer, stored * (2 if self.codes in ("int4", "fp4") else 1)
 
     def widen(self, matrix: Quantised) -> Tensor:
         """The float32 matrix that it stands for."""
