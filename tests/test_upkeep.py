@@ -1,6 +1,5 @@
 """Sleeping, waking, new weights, and weights that live on the host."""
 
-
 import pytest
 import torch
 from safetensors.torch import load_file
