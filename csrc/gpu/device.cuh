@@ -109,6 +109,15 @@ struct alignas(2 * COUNT) Words {
   static __device__ Words at(const void* from) { return *static_cast<const Words*>(from); }
 };
 
+// Of bfloat16. Only four at a time are added up in that type, which halves the instructions.
+__device__ inline float sum_of_squares(Words<8> values) {
+  unsigned added = 0;
+  for (const unsigned pair : values.words)
+    asm("fma.rn.bf16x2 %0, %1, %1, %0;" : "+r"(added) : "r"(pair));
+  const float2 wide = unpack<BFloat16>(added);
+  return wide.x + wide.y;
+}
+
 template <int COUNT, typename T>
 __device__ void store_if(bool wanted, T* to, const float* values) {
   Words<COUNT> packed;
@@ -119,6 +128,10 @@ __device__ void store_if(bool wanted, T* to, const float* values) {
   }
   if (wanted) *reinterpret_cast<Words<COUNT>*>(to) = packed;
 }
+
+// For what all lanes have in common. It can then stay in a uniform register, and is not worked out
+// again at each use.
+__device__ inline int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 // Over each run of `width` lanes.
 __device__ inline float sum_across(float value, int width) {
@@ -131,6 +144,14 @@ __device__ inline float max_across(float value, int width) {
   for (int distance = width / 2; distance; distance /= 2)
     value = fmaxf(value, __shfl_xor_sync(~0u, value, distance));
   return value;
+}
+
+// What lies around one address.
+__device__ inline void prefetch_to_l1(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
+}
+__device__ inline void prefetch_to_l2(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
 // For what is read once: it skips L1, and is the first to leave L2.

@@ -65,9 +65,6 @@ __device__ Layout& shared_as() {
   return *reinterpret_cast<Layout*>(dynamic + (-shared_address(dynamic) & 1023));
 }
 
-// For what all lanes have in common. It can then stay in a uniform register, and is not worked out
-// again at each use.
-__device__ inline int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 template <typename Shared>
 __device__ Shared* uniform(Shared* pointer) {
   return static_cast<Shared*>(__cvta_shared_to_generic(uniform(shared_address(pointer))));

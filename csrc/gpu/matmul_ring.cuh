@@ -45,6 +45,7 @@ struct Problem {
   Divisor splits, stripe_tiles, last_stripe;  // the last is how many tiles down a partial one has
   float eps, inverse_k;
   bool norm, swiglu, residual, read_once;
+  const float *x_scales, *weight_scales;  // of each row, if the operands are codes
 };
 
 struct Barriers {

@@ -9,5 +9,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("decode", &ferrule::decode);
   module.def("matmul", &ferrule::matmul);
   module.def("prefill", &ferrule::prefill);
+  module.def("quantised_linear", &ferrule::quantised_linear);
+  module.def("quantised_matmul", &ferrule::quantised_matmul);
 #endif
 }

@@ -2,6 +2,7 @@
 // tied to no version of torch. Each throws std::runtime_error if it cannot be launched.
 #pragma once
 #include <cstdint>
+#include <string>
 
 namespace ferrule {
 
@@ -15,6 +16,13 @@ void linear(Address x, Address weight, Address bias, Address out, int rows, int 
             bool swiglu, bool residual, float eps, int tiles, int depth, int warps, int release,
             int prefetch_bytes, bool bfloat16, bool dependent_launch, Address stream);
 
+// CUDA only. A `group` of zero is the whole row.
+void quantised_linear(Address x, Address norm_weight, Address weight, Address scales, Address bias,
+                      Address out, const std::string& codes, int group, bool zeros, int rows, int n,
+                      int k, bool swiglu, bool residual, float eps, int tiles, int depth, int warps,
+                      int release, int prefetch_rounds, bool bfloat16, bool dependent_launch,
+                      Address stream);
+
 // CUDA only, from Hopper on.
 void decode(Address qkv, Address q_norm, Address k_norm, Address rope, Address keys, Address values,
             Address table, Address lengths, Address out, int requests, int kv_heads, int group,
@@ -26,6 +34,12 @@ void decode(Address qkv, Address q_norm, Address k_norm, Address rope, Address k
 void matmul(Address x, Address weight, Address bias, Address out, int rows, int n, int k, bool norm,
             bool swiglu, bool residual, float eps, int height, int width, int splits, int stages,
             int blocks, bool bfloat16, bool dependent_launch, Address stream);
+
+// Both operands are 8-bit codes, with a scale for each row.
+void quantised_matmul(Address x, Address x_scales, Address weight, Address scales, Address bias,
+                      Address out, const std::string& codes, int rows, int n, int k, bool swiglu,
+                      bool residual, int height, int width, int splits, int stages, int blocks,
+                      bool bfloat16, bool dependent_launch, Address stream);
 
 void prefill(Address qkv, Address q_norm, Address rope, Address keys, Address values, Address table,
              Address positions, Address items, Address members, Address out, int cache_rows,
