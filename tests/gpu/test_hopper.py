@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from ferrule.backend import Linear
-from ferrule_cuda import linear_tiles
+from ferrule.backend import Format, Linear
+from ferrule_cuda import linear_tiles, quantised_tiles
 from ferrule_cuda.linear_tiles import MatmulTile
 from tests.gpu import rig
 from tests.gpu.models import MODELS
+from tests.gpu.native_rig import checker
 
 FEATURES = ["", "norm bias", "norm bias swiglu", "bias residual", "norm residual"]
 TILES = [
@@ -27,6 +28,26 @@ def test_each_matmul_tile_takes_every_feature(monkeypatch, tile, dtype):
     for features in FEATURES:
         spec = rig.linear_spec(1216, 2080, features, dtype)
         rig.check_linear(spec, [17, 75, 1301], rig.platform("native"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("features", FEATURES)
+@pytest.mark.parametrize("codes", ["fp8", "int8"])
+def test_each_matmul_tile_takes_codes(monkeypatch, codes, features, dtype):
+    spec = rig.linear_spec(1152, 2080, features, dtype)
+    check = checker(spec, Format(codes, narrow_inputs=True), 1301)
+    for tile in (tile for tile in TILES if tile.width in quantised_tiles.WIDTHS):
+        monkeypatch.setattr(quantised_tiles, "many_rows", lambda *_, tile=tile: tile)
+        for rows in 17, 75, 1301:
+            assert check(rows) == {"quantised_matmul"}
+
+
+@pytest.mark.parametrize("operation", ["qkv", "out", "gate_up", "down"])
+def test_published_layers_are_right_in_fp8(operation):
+    spec = MODELS["llama-3.1-8b"].linears()[operation]
+    check = checker(spec, Format("fp8", narrow_inputs=True), 256)
+    for rows in 17, 64, 128, 256:
+        assert check(rows) == {"quantised_matmul"}
 
 
 def test_a_long_prompt_through_a_fused_layer_is_right():

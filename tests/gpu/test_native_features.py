@@ -1,14 +1,20 @@
 """The native classes give their C++ only what it computes. A stand-in takes its calls."""
 
+import dataclasses
+
 import pytest
+import torch
 import torch.nn.functional as F
 
-from ferrule.backend import Linear
+from ferrule.backend import Format, Linear
 from ferrule.models.choice import Chooser
+from ferrule.testing import numerics
 from ferrule_cuda.attention import HopperAttention
 from ferrule_cuda.linear import HopperLinear
+from ferrule_cuda.quantised import HopperQuantisedLinear
 from ferrule_gpu.linear import GpuLinear
 from ferrule_gpu.native import NativeLinear
+from ferrule_gpu.quantised import GpuQuantisedLinear
 from tests.gpu import rig
 
 
@@ -22,7 +28,8 @@ def hopper():
             out.copy_(F.linear(x.float(), weight.float()) + (out if residual else 0))
 
     platform = rig.platform()
-    platform.kernels = HopperLinear, HopperAttention, NativeLinear, *platform.kernels
+    own = HopperLinear, HopperQuantisedLinear, HopperAttention, NativeLinear
+    platform.kernels = *own, *platform.kernels
     platform.calls, platform.launcher.call_native = [], call_native
     return platform
 
@@ -35,6 +42,30 @@ def test_native_products_serve_under_a_post_norm_or_a_scale(hopper, features):
 
 def test_geglu_is_left_to_triton(hopper):
     assert Chooser(hopper).choose("", Linear, [rig.linear_spec(128, 64, "geglu")]) is GpuLinear
+
+
+@pytest.mark.parametrize(
+    ("form", "calls"),
+    [
+        (Format("fp8", narrow_inputs=True), ["quantised_linear", "quantised_matmul"]),
+        (Format("int8", narrow_inputs=True), ["quantised_linear", "quantised_matmul"]),
+        (Format("fp8"), ["quantised_linear"]),
+        (Format("fp8", 128, narrow_inputs=True), ["quantised_linear"]),
+        (Format("int8", zeros=True, narrow_inputs=True), ["quantised_linear"]),
+        (Format("int4", 128, zeros=True, order=True), ["quantised_linear"]),
+        (Format("int4", 64), []),
+        (Format("fp4", 32), []),
+    ],
+    ids=str,
+)
+def test_quantised_products_are_native_only_in_the_formats_that_they_know(hopper, form, calls):
+    spec = dataclasses.replace(rig.linear_spec(256, 32), format=form)
+    chosen = Chooser(hopper).choose("", Linear, [spec])
+    kernel = numerics.loaded(chosen, spec, numerics.random_weights(spec), hopper)
+    for rows in 16, 17:
+        kernel(torch.ones(rows, 256, dtype=spec.dtype, device=rig.DEVICE))
+    assert chosen is (HopperQuantisedLinear if calls else GpuQuantisedLinear)
+    assert hopper.calls == calls
 
 
 @pytest.mark.parametrize(

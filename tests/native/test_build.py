@@ -1,5 +1,6 @@
 """csrc/gpu goes from each plugin's sdist into its wheel, if there is a compiler for it."""
 
+import itertools
 import json
 import re
 import sys
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from ci import toolchains
-from ferrule_cuda import linear_tiles
+from ferrule_cuda import linear_tiles, quantised_tiles
 from ferrule_gpu import native
 from tests.gpu.compile_for import TARGETS
 from tests.gpu.models import MODELS
@@ -121,6 +122,26 @@ def test_it_has_a_matmul_kernel_for_every_tile_that_the_rules_pick(build, module
         for tile, problem in problems.items()
     ]
     for call, error in zip(calls, errors(module, calls), strict=True):
+        assert NO_DEVICE.search(error), call
+
+
+@pytest.mark.parametrize("codes", ["fp8", "int8", "int4"])
+def test_it_has_a_quantised_kernel_for_every_tile_that_the_rules_pick(build, module, codes):
+    specs = (spec for model in MODELS.values() for spec in model.linears().values())
+    shapes = {spec.matrices["weight"] for spec in specs} | {(32, 256), (96, 384), (2**15, 256)}
+    calls, pointers, ending = {}, [0] * 6, (True, False, 0)
+    for n, k in shapes if build.plugin == "cuda" else ():
+        if k % quantised_tiles.STEP:
+            continue
+        for target, rows in itertools.product(TARGETS.values(), (1, 8, 9, 16)):
+            tile = quantised_tiles.few_rows(target, codes, rows, n, k)
+            problem = codes, 128, False, rows, n, k, False, False, 0.0
+            calls[tile, rows, n, k] = "quantised_linear", *pointers, *problem, *tile, *ending
+        for rows in (*range(17, 600, 23), 2048, 8192) if codes != "int4" else ():
+            tile = quantised_tiles.many_rows(TARGETS["sm_90"], rows, n, k)
+            problem = codes, rows, n, k, False, False
+            calls[tile] = "quantised_matmul", *pointers, *problem, *tile, 1, *ending
+    for call, error in zip(calls.values(), errors(module, list(calls.values())), strict=True):
         assert NO_DEVICE.search(error), call
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ferrule.backend import Platform
+from ferrule.backend import Kernel, Platform
 
 
 def start(rank: int) -> Platform:
@@ -18,6 +18,7 @@ def start(rank: int) -> Platform:
 
     from ferrule_cuda.attention import ClusterAttention, HopperAttention
     from ferrule_cuda.linear import HopperLinear
+    from ferrule_cuda.quantised import CudaQuantisedLinear, HopperQuantisedLinear
     from ferrule_gpu import GpuPlatform, Target, load_native
 
     target = Target(
@@ -34,8 +35,12 @@ def start(rank: int) -> Platform:
         note = "The native kernels were built for an older GPU: reinstall to use them."
     platform = GpuPlatform("cuda", torch.device("cuda", rank), target, native)
     platform.notes = [note]
-    if native is not None and card.major >= 9:
-        own = (HopperLinear, HopperAttention) if card.major == 9 else (ClusterAttention,)
+    if native is not None:
+        own: list[type[Kernel[Any]]] = [CudaQuantisedLinear]
+        if card.major == 9:
+            own = [HopperLinear, HopperQuantisedLinear, HopperAttention]
+        elif card.major > 9:
+            own.append(ClusterAttention)
         platform.kernels = (*own, *platform.kernels)
     if card.total_memory >= 40 * 10**9:
         platform.max_num_seqs, platform.max_num_batched_tokens = 512, 8192

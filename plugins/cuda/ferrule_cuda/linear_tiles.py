@@ -38,21 +38,29 @@ def choose(target: Target, rows: int, n: int, k: int, fuses: bool) -> MatmulTile
     """
     if rows > 512 and not (fuses and k <= 2048):  # fusion saves less, the longer the product
         return None
+    tile = fastest(target, rows, n, k, fuses, WIDTHS)
+    return tile if fuses or rows <= 128 or tile.blocks(rows, n) <= target.processors else None
+
+
+def fastest(
+    target: Target, rows: int, n: int, k: int, fuses: bool, widths: tuple[int, ...]
+) -> MatmulTile:
     widest = MatmulTile(128, 256, 1, 4)
     if rows > 2048 and widest.blocks(rows, n) >= 3 * target.processors:
         return widest  # power is the limit, and this takes the least
-    tiles = _candidates(target, rows, n, k)
-    tile = min(tiles, key=lambda tile: _microseconds(target, tile, rows, n, k, fuses))
-    return tile if fuses or rows <= 128 or tile.blocks(rows, n) <= target.processors else None
+    tiles = _candidates(target, rows, n, k, widths)
+    return min(tiles, key=lambda tile: _microseconds(target, tile, rows, n, k, fuses))
 
 
 def _cdiv(a: int, b: int) -> int:
     return -(-a // b)  # Triton's own takes twenty times as long
 
 
-def _candidates(target: Target, rows: int, n: int, k: int) -> Iterator[MatmulTile]:
+def _candidates(
+    target: Target, rows: int, n: int, k: int, widths: tuple[int, ...]
+) -> Iterator[MatmulTile]:
     heights = {_BAND * _cdiv(rows, _BAND * _cdiv(rows, most)) for most in (64, 128, 192, 256)}
-    for height, width, splits in itertools.product(sorted(heights), WIDTHS, (1, 2, 3, 4)):
+    for height, width, splits in itertools.product(sorted(heights), widths, (1, 2, 3, 4)):
         teams = _cdiv(height, _TEAM_ROWS)
         if teams > (4 if width <= 128 else 3 if width <= 160 else 2) or height > 4 * width:
             continue
