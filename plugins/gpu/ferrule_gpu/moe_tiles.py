@@ -63,7 +63,7 @@ def grouped(target: Target, size: int) -> LinearTile:
 
 def _split_router(target: Target, tokens: int, experts: int, width: int) -> LinearTile:
     """Its few outputs would leave most processors idle, and the rest in a long loop over K."""
-    wanted = 32 if tokens <= 256 else 64 if tokens < _LONGEST_WARMED else 128
+    wanted = 32 if tokens <= 256 else 64 if tokens < LONGEST_WARMED else 128
     height = min(wanted, max(32, next_power_of_2(experts)))
     depth = 256 if height == 32 and width % 256 == 0 else 128  # or its masks would spill
     tile = fitted(target, LinearTile(64, height, depth, 4, stages=3))
