@@ -1,10 +1,12 @@
 // Quantised weights, as ferrule_gpu/packing.py lays them out, and their exact values in 16 bits.
 #pragma once
+#include <cuda_fp8.h>
+
 #include "device.cuh"
 
 namespace ferrule {
 
-struct Fp8 {};
+using Fp8 = __nv_fp8_e4m3;
 struct Int8 {};
 struct Int4 {};
 

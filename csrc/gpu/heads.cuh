@@ -1,8 +1,6 @@
 // What the attention kernels share. The cache's layout is that of ferrule_gpu/kernels/heads.py.
 #pragma once
-#include <cuda_fp8.h>
-
-#include "device.cuh"
+#include "codes.cuh"
 
 namespace ferrule {
 
@@ -18,7 +16,6 @@ template <typename T>
 using Four = Vector<T, 4>;
 
 // A cache's element E is the model's own T, or fp8 as in ferrule_gpu/kernels/cache_codes.py.
-using Fp8 = __nv_fp8_e4m3;
 template <typename E>
 constexpr bool CODED = std::is_same_v<E, Fp8>;
 template <typename E>
