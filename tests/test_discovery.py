@@ -10,6 +10,7 @@ from ferrule import FerruleError
 from ferrule.discovery import Plugins
 from ferrule.hooks import API_VERSION
 from tests.support import greedy, start
+from tests.support.on_disk import install
 
 MAJOR, MINOR = API_VERSION
 OUT_OF_TREE = """
@@ -49,11 +50,7 @@ def plug_in_hardware(monkeypatch, tmp_path, name):
 
 
 def test_an_installed_package_is_found_and_serves_a_model(tiny, oracle, tmp_path, monkeypatch):
-    (tmp_path / "ferrule_outsider.py").write_text(OUT_OF_TREE)
-    (info := tmp_path / "ferrule_outsider-1.0.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: ferrule-outsider\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[ferrule]\noutsider = ferrule_outsider\n")
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(install(tmp_path, "outsider", OUT_OF_TREE))
     oracle.check(start(tiny, platform="outsider").generate("the", greedy()), greedy())
     assert set(sys.modules.pop("ferrule_outsider").calls) == {0}
 

@@ -5,19 +5,24 @@ import os
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from ferrule.checks import refuse_unless_off
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
+from ferrule.frontend.adapters import Found
 from ferrule.frontend.async_pipeline import AsyncPipeline, Ticket
 from ferrule.frontend.chat import Message
+from ferrule.frontend.pins import Pins
 from ferrule.frontend.prompts import Tokenization
 from ferrule.inputs import PromptType, TokensPrompt
+from ferrule.lora import LoRARequest
 from ferrule.outputs import RequestOutput
 from ferrule.protocol import Limits
 from ferrule.sampling_params import RequestOutputKind, SamplingParams
 from ferrule.tokens.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from ferrule.process.parcel import Tensors
 
 
 class AsyncEngineArgs(SimpleNamespace):
@@ -34,6 +39,8 @@ class AsyncLLM:
         self._pipeline = AsyncPipeline(EngineConfig.from_options(model=model, **options))
         self._aborts: dict[str, asyncio.Future[None]] = {}
         """By request id. Cancelling one aborts the request, even if it is still being checked."""
+        self._pins = Pins(self._pipeline)
+        self._added: dict[int, Found] = {}
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:
@@ -45,12 +52,11 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields what `output_kind` asks for. Closing or cancelling it aborts the request."""
-        refuse_unless_off("lora_request", lora_request, (None,))
         name = uuid.uuid4().hex if request_id is None else request_id
         if name in self._aborts:
             raise FerruleError(f"request_id {name!r} is in use: give each request its own")
@@ -58,7 +64,9 @@ class AsyncLLM:
         tokenization = Tokenization.from_kwargs(tokenization_kwargs)
         aborted = self._aborts[name] = asyncio.Future()
         try:
-            ticket = await asyncio.to_thread(self._check, prompt, params, priority, tokenization)
+            ticket = await asyncio.to_thread(
+                self._check, prompt, params, priority, tokenization, lora_request
+            )
             aborted.add_done_callback(lambda _: self._pipeline.close(ticket))
             (generation,), so_far = ticket.generations, None
             generation.request_id = name
@@ -66,6 +74,8 @@ class AsyncLLM:
             self._pipeline.open(ticket)
             while so_far is None or not so_far.finished:
                 await ticket.news()
+                if (finish := generation.completions[0].finish) and finish.field == "lora_path":
+                    raise FerruleError(str(finish.detail), finish.field)
                 news = generation.take()
                 so_far = so_far.followed_by(news) if so_far and is_cumulative else news
                 yield so_far
@@ -105,6 +115,41 @@ class AsyncLLM:
         await self._pipeline.do("reset_prefix_cache")
         return True
 
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Reads and checks it now, and keeps it until `remove_lora`. Returns whether it was new."""
+        found = await asyncio.to_thread(self._pipeline.intake.adapters.find, lora_request)
+        await self._pins.pin(found)
+        old, self._added[lora_request.adapter_id] = self._added.get(lora_request.adapter_id), found
+        if old:
+            self._pins.unpin(old)
+        return not old or old.adapter != found.adapter
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        if found := self._added.pop(lora_id, None):
+            self._pins.unpin(found)
+        return found is not None
+
+    async def list_loras(self) -> set[int]:
+        """Those that `add_lora` keeps."""
+        return set(self._added)
+
+    async def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """As `LLM.sleep`. It may "abort" open requests, "wait" for them, or "keep" them."""
+        await self._pipeline.sleep(level, mode)
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """All of it, or first `["weights"]` and later `["kv_cache"]`."""
+        await self._pipeline.wake_up(tags)
+
+    async def is_sleeping(self) -> bool:
+        return self._pipeline.condition.is_sleeping
+
+    async def update_weights(
+        self, weights: "str | os.PathLike[str] | Tensors | None" = None
+    ) -> None:
+        """As `LLM.update_weights`. Another thread writes any tensors to a private file."""
+        await self._pipeline.update_weights(weights)
+
     async def start_profile(self) -> None:
         await self._pipeline.do("start_profile")
 
@@ -116,7 +161,14 @@ class AsyncLLM:
         self._pipeline.shutdown()
 
     def _check(
-        self, prompt: PromptType, params: SamplingParams, priority: int, tokenization: Tokenization
+        self,
+        prompt: PromptType,
+        params: SamplingParams,
+        priority: int,
+        tokenization: Tokenization,
+        lora: LoRARequest | None,
     ) -> Ticket:
-        generations = self._pipeline.intake.check([prompt], [params], [priority], tokenization)
+        intake = self._pipeline.intake
+        found = None if lora is None else intake.adapters.find(lora)
+        generations = intake.check([prompt], [params], [priority], tokenization, loras=[found])
         return Ticket(generations, params.output_kind != RequestOutputKind.FINAL_ONLY)

@@ -10,6 +10,10 @@ class FerruleError(ValueError):
         """The option or parameter that is at fault, if one is."""
 
 
+class UnavailableError(FerruleError):
+    """The engine takes no requests for now: it sleeps, or lacks weights."""
+
+
 class EngineDeadError(RuntimeError):
     """The engine's process has died, hung or been shut down, and serves no more requests."""
 

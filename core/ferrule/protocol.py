@@ -104,6 +104,10 @@ class Adapter(Struct):
     digest: bytes = b""
     """Of the weights."""
 
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return self.folder, self.stamp, self.version
+
 
 class Thinking(Struct, frozen=True):
     """The thought that may come before an answer. A grammar binds only what follows it."""

@@ -3,13 +3,18 @@
 import asyncio
 import contextlib
 import importlib
+import itertools
+import os
+import tempfile
 import weakref
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
+from ferrule.checks import checked
 from ferrule.config import EngineConfig
 from ferrule.discovery import Plugins
-from ferrule.errors import EngineDeadError, FerruleError, describe
+from ferrule.errors import EngineDeadError, FerruleError, UnavailableError, describe
 from ferrule.frontend.dispatch import Dispatcher, Inbox
 from ferrule.frontend.generation import Generation
 from ferrule.frontend.intake import Intake, ModelText
@@ -18,8 +23,12 @@ from ferrule.process import messages
 from ferrule.process.parent import EngineProcess, encode
 from ferrule.protocol import Finish
 
+if TYPE_CHECKING:
+    from ferrule.process.parcel import Tensors
+
 _TICKS = 4
 """In `step_timeout`. Ticks count, not seconds, since the loop itself may have been held up."""
+_DRAIN_POLL_SECONDS = 0.01
 
 
 class Ticket:
@@ -69,7 +78,10 @@ class AsyncPipeline:
         self._dispatcher = Dispatcher()
         self._inbox: Inbox = {}
         self._tickets: dict[Generation, Ticket] = {}
-        self._actions: deque[asyncio.Future[str | None]] = deque()
+        self._actions: dict[int, asyncio.Future[messages.Failed | None]] = {}
+        self._numbers = itertools.count()
+        self.condition = messages.Condition()
+        self._num_sleepers = 0
         self._silent_ticks: int | None = None
         """None while the engine owes nothing."""
 
@@ -96,8 +108,19 @@ class AsyncPipeline:
         if self._process.attach(_weakly(self._hear)):
             self._wind()
 
-    def open(self, ticket: Ticket) -> None:
+    @property
+    def obstacle(self) -> str | None:
+        """Why it takes no requests, if it takes none."""
+        going = "the engine is going to sleep" if self._num_sleepers else None
+        return self.condition.obstacle or going
+
+    def check_available(self) -> None:
         self.watch()
+        if obstacle := self.obstacle:
+            raise UnavailableError(obstacle)
+
+    def open(self, ticket: Ticket) -> None:
+        self.check_available()
         for generation in ticket.generations:
             self._dispatcher.open(generation, self._inbox)
             self._tickets[generation] = ticket
@@ -117,17 +140,57 @@ class AsyncPipeline:
         if not self.death:
             self._send(encode(messages.Abort(request_ids)))
 
-    def close_all(self, failure: Callable[[], Exception]) -> None:
+    def close_all(self, failure: Callable[[], Exception | None]) -> None:
         for ticket in set(self._tickets.values()):
             self.close(ticket, failure())
 
     async def do(self, action: messages.Action) -> None:
         self.watch()
-        done: asyncio.Future[str | None] = asyncio.Future()
-        self._actions.append(done)
-        self._send(encode(messages.Do(action)))
-        if refusal := await done:
-            raise FerruleError(refusal)
+        number = next(self._numbers)
+        self._send(encode(messages.Do(number, action)))
+        done = self._actions[number] = asyncio.Future()
+        if failure := await done:
+            raise failure.error()
+
+    def tell(self, order: messages.Order) -> None:
+        """For an order that the engine need not answer."""
+        if not self.death:
+            self._process.send(encode(order))
+
+    async def sleep(
+        self, level: object, mode: str, failure: Callable[[], Exception | None] = lambda: None
+    ) -> None:
+        """`failure` is for the requests that it aborts."""
+        action = messages.Sleep(checked("level", level, Literal[1, 2]))
+        checked("mode", mode, Literal["abort", "wait", "keep"])
+        self.watch()
+        self._num_sleepers += 1
+        try:
+            if mode == "abort":
+                self.close_all(failure)
+            while mode == "wait" and self._tickets and not self.condition.obstacle:
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            await self.do(action)
+        finally:
+            self._num_sleepers -= 1
+
+    async def wake_up(self, tags: Sequence[str] | None) -> None:
+        await self.do(messages.Wake(checked("tags", tags, list[str] | None)))
+
+    async def update_weights(self, new: "str | os.PathLike[str] | Tensors | None") -> None:
+        if new is None or isinstance(new, str | os.PathLike):
+            name = None if new is None else os.fspath(new)
+            if name and os.path.isdir(name):  # noqa: PTH112
+                name = str(Path(name).absolute())  # the child's working folder may be another
+            return await self.do(messages.Update(name))
+        from ferrule.process.parcel import pack  # it imports torch, which text does not need
+
+        private = tempfile.TemporaryDirectory(prefix="ferrule-", ignore_cleanup_errors=True)
+        try:
+            parcel = await asyncio.to_thread(pack, new, Path(private.name, "tensors"))
+            await self.do(messages.Update(parcel))
+        finally:
+            await asyncio.to_thread(private.cleanup)
 
     def shutdown(self) -> None:
         self._die("the engine was shut down")
@@ -139,17 +202,21 @@ class AsyncPipeline:
     def _hear(self) -> None:
         """One step to each turn of the loop, so that its tokens go out before the next come in."""
         try:
+            is_busy = 0
             match reply := self._process.receive():
                 case messages.Report(output, load):
                     self._on_report(reply)
                     if output and (stopped := self._dispatcher.dispatch(output)):
-                        self._process.send(encode(messages.Abort(stopped)))
+                        self.tell(messages.Abort(stopped))
                     self._deliver()
                     is_busy = load.num_running or load.num_waiting
-                case messages.Done(refusal):
-                    if not (done := self._actions.popleft()).cancelled():
-                        done.set_result(refusal)
-                    is_busy = False
+                case messages.Done(number, failure):
+                    if not (done := self._actions.pop(number)).cancelled():
+                        done.set_result(failure)
+                case messages.Condition(_, obstacle):
+                    if obstacle and not self.obstacle:  # nobody has asked to keep the requests
+                        self.close_all(lambda: UnavailableError(obstacle))
+                    self.condition = reply
                 case _:
                     return
             self._silent_ticks = 0 if is_busy or self._tickets or self._actions else None
@@ -176,7 +243,8 @@ class AsyncPipeline:
         if self._silent_ticks == _TICKS:
             self._die(f"a step has hung for over step_timeout={self.config.step_timeout:g} s")
         elif not self.death:
-            if self._silent_ticks is not None:
+            is_excused = self.condition.is_at_work or self.condition.obstacle
+            if self._silent_ticks is not None and not is_excused:
                 self._silent_ticks += 1
             self._wind()
 
@@ -187,7 +255,7 @@ class AsyncPipeline:
         self._stop()
         self.close_all(lambda: EngineDeadError(cause))
         while self._actions:
-            if not (done := self._actions.popleft()).cancelled():
+            if not (done := self._actions.popitem()[1]).cancelled():
                 done.set_exception(EngineDeadError(cause))
 
 

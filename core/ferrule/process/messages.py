@@ -1,19 +1,22 @@
 """What an engine's process and its parent say to each other: typed data, never a pickle."""
 
+import logging
 import struct
 from collections.abc import Iterator
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
 from ferrule.config import EngineConfig
-from ferrule.protocol import EngineOutput, Grammar, Limits, Load, Request
+from ferrule.errors import FerruleError, describe
+from ferrule.protocol import Adapter, EngineOutput, Grammar, Limits, Load, Request
 from ferrule.tokens.grammars import Alphabet
 
+logger = logging.getLogger(__name__)
+
 Message = TypeVar("Message")
-Action = Literal["reset_prefix_cache", "start_profile", "stop_profile"]
 
 
 class Start(Struct, tag=True):
@@ -37,7 +40,49 @@ class Abort(Struct, tag=True):
     request_ids: list[int]
 
 
+class Pin(Struct, tag=True):
+    """Read an adapter, and keep it until `Unpin`."""
+
+    adapter: Adapter
+
+
+class Unpin(Struct, tag=True):
+    adapter: Adapter
+
+
+class Sleep(Struct, tag=True):
+    level: int
+
+
+class Wake(Struct, tag=True):
+    tags: list[str] | None
+
+
+class Packed(NamedTuple):
+    name: str
+    dtype: str
+    shape: list[int]
+    start: int
+
+
+class Parcel(Struct):
+    """A file of tensors' bytes, and where each lies."""
+
+    path: str
+    contents: list[Packed]
+
+
+class Update(Struct, tag=True):
+    weights: str | Parcel | None
+
+
+Action = (
+    Literal["reset_prefix_cache", "start_profile", "stop_profile"] | Pin | Sleep | Wake | Update
+)
+
+
 class Do(Struct, tag=True):
+    number: int
     action: Action
 
 
@@ -51,28 +96,50 @@ class Loaded(Struct, tag=True):
     dtype: str
 
 
-class Done(Struct, tag=True):
-    """Answers each `Do` and `Open`, in order."""
+class Failed(Struct, tag=True):
+    """By itself, the last word of the process."""
 
-    refusal: str | None = None
+    cause: str
+    is_users: bool
+    field: str | None = None
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        if isinstance(error, FerruleError):
+            return cls(describe(error), True, error.field)
+        logger.error("The engine has failed.", exc_info=error)
+        return cls(describe(error), False)
+
+    def error(self) -> Exception:
+        return FerruleError(self.cause, self.field) if self.is_users else RuntimeError(self.cause)
+
+
+class Done(Struct, tag=True):
+    """Answers `Open`, and the `Do` of this number."""
+
+    number: int = -1
+    failure: Failed | None = None
+
+
+class Condition(Struct, tag=True):
+    """Comes before and after each action that holds up the steps."""
+
+    is_sleeping: bool = False
+    obstacle: str | None = None
+    """Why no step can run."""
+    is_at_work: bool = False
+    """On an action, which may take any time."""
 
 
 class Report(Struct, tag=True):
-    """Follows every step, and every abort that leaves the engine idle."""
+    """Follows every step, and whatever else changes the load while there are none."""
 
     output: EngineOutput | None
     load: Load
 
 
-class Failed(Struct, tag=True):
-    """The last word of the process."""
-
-    cause: str
-    is_users: bool
-
-
-Order = Start | Open | Add | Abort | Do
-Reply = Accepted | Loaded | Done | Report | Failed
+Order = Start | Open | Add | Abort | Unpin | Do
+Reply = Accepted | Loaded | Done | Condition | Report | Failed
 
 _LENGTH = struct.Struct("<I")
 _Array = tuple[Literal["int32", "float32"], list[int], bytes]

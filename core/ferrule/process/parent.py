@@ -94,7 +94,7 @@ class EngineProcess:
             self._frames.feed(data)
         if isinstance(reply, messages.Failed):
             if reply.is_users and not self._loop:
-                raise FerruleError(reply.cause)
+                raise reply.error()
             raise EngineDeadError(f"the engine failed with {reply.cause}")
         return reply
 

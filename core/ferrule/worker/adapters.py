@@ -42,9 +42,8 @@ class Library:
 
     def prepare(self, adapter: Adapter) -> None:
         """Before the engine has a request. It raises an error if the adapter cannot be used."""
-        key = adapter.folder, adapter.stamp, adapter.version
         with self._lock:
-            weights = self._held.get(key)
+            weights = self._held.get(adapter.key)
         if weights is None:
             try:
                 weights = self._read(Path(adapter.folder), adapter.stamp)
@@ -52,7 +51,7 @@ class Library:
                 message = f"cannot use the adapter {adapter.folder}: {error}"
                 raise FerruleError(message, "lora_path") from None
         with self._lock:
-            weights = self._held.setdefault(key, weights)
+            weights = self._held.setdefault(adapter.key, weights)
             self._latest[weights] = None
             self._latest.move_to_end(weights)
             if len(self._latest) > self._config.max_cpu_loras:
