@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 from ferrule.errors import FerruleError, describe
-from ferrule.hooks import API_VERSION, Hooks, Probe
+from ferrule.hooks import API_VERSION, Hooks, LoRAResolver, Probe
 from ferrule.processors import resolve_processors
 
 if TYPE_CHECKING:
@@ -127,6 +127,9 @@ class Plugins:
 
     def tool_formats(self) -> list[type[ToolFormat]]:
         return [cls for each in self._manager.hook.ferrule_tool_formats() for cls in each]
+
+    def lora_resolvers(self) -> list[LoRAResolver]:
+        return [one for each in self._manager.hook.ferrule_lora_resolvers() for one in each]
 
     def _load(self, point: EntryPoint) -> Plugin:
         package = f"{point.dist.name} {point.dist.version}" if point.dist else point.module

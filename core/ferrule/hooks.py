@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pluggy
 
 if TYPE_CHECKING:
     from ferrule.backend import Kernel, Platform
+    from ferrule.lora import LoRARequest
     from ferrule.models.families import Dense
     from ferrule.processors import AdapterLogitsProcessor
     from ferrule.replies import ToolFormat
 
-__all__ = ["API_VERSION", "Probe", "hookimpl"]
+__all__ = ["API_VERSION", "LoRAResolver", "Probe", "hookimpl"]
 
 API_VERSION = (1, 0)
 """(major, minor) of these hooks and `ferrule.backend`. A minor step only adds what has defaults."""
@@ -36,6 +37,14 @@ class Probe:
     """Ids as the vendor writes them: indices, UUIDs or paths."""
     reason: str = ""
     """Why there are no devices."""
+
+
+class LoRAResolver(Protocol):
+    async def resolve_lora(self, base_model_name: str, lora_name: str) -> LoRARequest | None:
+        """The adapter of this name, or None. The name is a client's, so it may be any text.
+
+        It runs on the server's event loop. A `FerruleError` reaches the client.
+        """
 
 
 class Hooks:
@@ -72,4 +81,9 @@ class Hooks:
     @_hookspec
     def ferrule_tool_formats(self) -> Sequence[type[ToolFormat]]:
         """Ways in which models write tool calls, for the server to try before its own."""
+        raise NotImplementedError
+
+    @_hookspec
+    def ferrule_lora_resolvers(self) -> Sequence[LoRAResolver]:
+        """What a server with `enable_lora` asks, in order, about an unknown `model`."""
         raise NotImplementedError

@@ -8,6 +8,7 @@ from ferrule.hooks import API_VERSION
 
 CORE = Path(__file__).parents[2] / "core" / "ferrule"
 SNAPSHOTS = Path(__file__).with_name("snapshots")
+_Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def snapshot(version=API_VERSION, folder=SNAPSHOTS):
@@ -22,7 +23,7 @@ def signatures(core=CORE):
 
 def _lines(nodes):
     for node in nodes:
-        if isinstance(node, ast.ClassDef | ast.FunctionDef) and _is_public(node.name):
+        if isinstance(node, _Definition) and _is_public(node.name):
             yield from (f"@{ast.unparse(decorator)}" for decorator in node.decorator_list)
             yield from _class(node) if isinstance(node, ast.ClassDef) else _function(node)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
@@ -40,7 +41,8 @@ def _class(node):
 
 def _function(node):
     returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
-    yield f"def {node.name}({ast.unparse(node.args)}){returns}"
+    keyword = "async def" if isinstance(node, ast.AsyncFunctionDef) else "def"
+    yield f"{keyword} {node.name}({ast.unparse(node.args)}){returns}"
     for each in ast.walk(node) if node.name == "__init__" else ():
         stored = isinstance(each, ast.Attribute) and isinstance(each.ctx, ast.Store)
         if stored and _is_public(each.attr):
