@@ -120,7 +120,7 @@ def test_flags_reach_the_engine_as_vllm_spells_them(monkeypatch, caplog):
         ("chat --max-model-length 8 MODEL", "did you mean 'max_model_len'?"),
         ("chat MODEL --frobnicate", "no option 'frobnicate'"),
         ("chat MODEL -tp 2", "does not support tensor_parallel_size=2"),
-        ("chat MODEL --enable-lora", "does not support enable_lora=True"),
+        ("chat MODEL --enable-expert-parallel", "does not support enable_expert_parallel=True"),
         ("chat MODEL --max-num-seqs many", "max_num_seqs='many' is not valid"),
         ("chat MODEL --hf-overrides {", "hf_overrides='{' is not valid"),
         ("chat ./absent --top-p 2", "top_p=2.0 is not valid"),

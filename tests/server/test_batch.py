@@ -13,6 +13,7 @@ import pytest
 
 from ferrule.server.batch_files import Requests
 from ferrule.server.protocols import BODIES
+from tests.support.adapters import adapted_oracle, adapter
 from tests.support.puppet import say
 from tests.support.serving import MODEL, PUPPET, ROOT, until
 
@@ -184,3 +185,19 @@ def test_a_signal_or_the_engines_death_leaves_whole_lines(assistant, tmp_path, n
     assert status == (128 + number if number else 1)
     assert target.read_bytes().endswith(b"\n") and not any(each["error"] for each in results)
     assert f"{len(results)} answered, 0 failed, {5000 - len(results):,} not run" in log
+
+
+@pytest.mark.long
+def test_a_line_s_model_picks_its_adapter(assistant, tmp_path):
+    loras = {"a": adapter(tmp_path / "a", assistant), "b": adapter(tmp_path / "b", assistant, 1)}
+    source, target, prompt = tmp_path / "in", tmp_path / "out", list(range(20, 40))
+    ask = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 0}
+    source.write_bytes(b"\n".join(line(name, model=name, **ask) for name in (MODEL, *loras)))
+    flags = "--lora-modules", f"a={loras['a'].path}", "--lora-resolver-cache-dir", tmp_path
+    with started(assistant, source, target, "--dtype=float32", "--enable-lora", *flags) as process:
+        assert finish(process)[0] == 0
+    bodies = {each["custom_id"]: each["response"]["body"] for each in results_in(target)}
+    for name in MODEL, *loras:
+        best = adapted_oracle(assistant, loras.get(name)).logits(prompt)[-1].log_softmax(-1).max()
+        scores = bodies[name]["choices"][0]["logprobs"]["token_logprobs"]
+        assert scores == pytest.approx([best.item()], abs=1e-3)

@@ -7,6 +7,7 @@ import signal
 import pytest
 from typer.testing import CliRunner
 
+from ferrule import LoRARequest
 from ferrule.cli import app
 from ferrule.config import EngineConfig
 from ferrule.server.config import HttpConfig, ServiceConfig
@@ -228,6 +229,8 @@ def test_the_usual_command_lines_of_vllm_serve_work(settings, line, options):
         ("m --client-timeout 0", "client_timeout"),
         ("m --tensor-parallel-size 2", "tensor_parallel_size"),
         ("m --hf-overrides {a", "hf_overrides"),
+        ("m --lora-modules a=b", "lora_modules needs enable_lora"),
+        ("m --allow-runtime-lora-updating", "needs enable_lora"),
     ],
 )
 def test_a_bad_flag_is_refused_by_name(refusal, line, named):
@@ -241,3 +244,37 @@ def test_flags_that_change_nothing_here_are_accepted(settings):
         """--structured-outputs-config '{"backend": "guidance"}'"""
     )
     assert settings(f"m {harmless}") == settings("m")
+
+
+def test_adapters_are_named_in_either_form_and_in_a_file(settings):
+    as_json = json.dumps({"name": "b", "path": "q", "base_model_name": "base"})
+    in_file = "lora-modules:\n  - a=/p=1,2\n  - {name: b, path: q, base_model_name: base}"
+    for _, serving, _ in (
+        settings(f"m --enable-lora --lora-modules a=/p=1,2 '{as_json}'"),
+        settings("m --enable-lora", in_file),
+    ):
+        wanted = [LoRARequest("a", 1, "/p=1,2"), LoRARequest("b", 2, "q", "base")]
+        assert serving.lora_requests == wanted
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--lora-modules a", "NAME=PATH"),
+        ("--lora-modules =/a", "NAME=PATH"),
+        ("""--lora-modules '{"name": "a", "paht": "/a"}'""", "paht"),
+        ("--lora-modules a=/nowhere/a", "'/nowhere/a' must be a folder"),
+        ("--lora-modules ./m=/nowhere/a", "the model's own name"),
+        ("--lora-resolver-cache-dir /nowhere", "'/nowhere' is not a folder"),
+    ],
+)
+def test_a_mistake_about_adapters_is_refused_before_the_model_loads(monkeypatch, flags, cause):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    result = CliRunner().invoke(app, shlex.split(f"serve ./m --port 0 --enable-lora {flags}"))
+    assert result.exit_code == 1 and cause in result.stderr
+
+
+def test_a_flag_overrules_vllm_s_variable(settings, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
+    assert settings("m --enable-lora")[2].loads_adapters
+    assert not settings("m --enable-lora --no-allow-runtime-lora-updating")[2].loads_adapters

@@ -63,7 +63,9 @@ def _entries(path: Path) -> list[tuple[int, str, Any]]:
         if isinstance(node, yaml.MappingNode):
             return json.dumps(loader.construct_document(node))
         if isinstance(node, yaml.SequenceNode):
-            return [str(item.value) for item in node.value]
+            return [
+                text(x) if isinstance(x, yaml.MappingNode) else str(x.value) for x in node.value
+            ]
         return None if node.tag == _NULL else node.value
 
     try:

@@ -137,8 +137,9 @@ def _vllm_flags() -> Iterator[_Flag]:
 
 def _syntax(kind: types.Type) -> _Syntax:
     match kind:
-        case types.UnionType():
-            return _syntax(kind.types[0])
+        case types.UnionType():  # of an optional value, which vLLM lets be spelled None
+            inner = _syntax(kind.types[0])
+            return inner._replace(parse=lambda text: None if text == "None" else inner.parse(text))
         case types.BoolType():
             return _Syntax(bool)
         case types.IntType():

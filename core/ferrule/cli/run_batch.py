@@ -12,7 +12,7 @@ from ferrule.cli.serve import AlwaysOn
 from ferrule.cli.terminal import note
 from ferrule.config import EngineConfig
 from ferrule.server.batch_files import Requests, Results
-from ferrule.server.config import ServiceConfig
+from ferrule.server.config import ServiceConfig, check_lora_options
 
 
 @engine_flags(ServiceConfig)
@@ -28,6 +28,7 @@ def run_batch(
     """Answer a file of requests in OpenAI's batch format."""
     serving = take(ServiceConfig, options)
     engine = EngineConfig.from_options(model=model, **options)
+    check_lora_options(engine, serving)
     requests = Requests(input_file, serving.max_body_bytes)
     signal.signal(signal.SIGTERM, _leave)
     with contextlib.closing(Results(output_file, requests)) as results:

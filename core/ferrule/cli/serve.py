@@ -10,7 +10,7 @@ from ferrule.cli.config_file import ConfigFile
 from ferrule.cli.flags import MODEL_HELP, engine_flags, take
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
-from ferrule.server.config import HttpConfig, ServiceConfig
+from ferrule.server.config import HttpConfig, ServiceConfig, check_lora_options
 
 AlwaysOn = Annotated[bool, Option(hidden=True)]
 """One of vLLM's switches for what needs no asking here."""
@@ -47,6 +47,7 @@ def serve(
         raise FerruleError("name the model to serve: ferrule serve MODEL")
     http, serving = take(HttpConfig, options), take(ServiceConfig, options)
     engine = EngineConfig.from_options(model=model, **options)
+    check_lora_options(engine, serving, http)
     signal.signal(signal.SIGTERM, _leave)
 
     from ferrule.server.run import serve

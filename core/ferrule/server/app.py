@@ -6,13 +6,15 @@ import time
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from ferrule import __version__
-from ferrule.errors import EngineDeadError, FerruleError, describe
+from ferrule.errors import FerruleError, describe
 from ferrule.server import description
 from ferrule.server.config import HttpConfig
+from ferrule.server.controls import add_controls
 from ferrule.server.exchange import Exchange, json_response, refusing
 from ferrule.server.keys import LIVENESS, RequireKey, api_keys
 from ferrule.server.protocols import BODIES
@@ -27,13 +29,13 @@ def make_app(service: Service, config: HttpConfig, middleware: list[Any]) -> Fas
         version=__version__,
         openapi_url=None if config.disable_fastapi_docs else "/openapi.json",
         redoc_url=None,
-        exception_handlers=dict.fromkeys([HTTPException, FerruleError, EngineDeadError], _refuse),
+        exception_handlers=dict.fromkeys([HTTPException, FerruleError, RuntimeError], _refuse),
     )
     for kind in BODIES:
         _add_protocol(app, service, kind, config.client_timeout)
     _add_models(app, service)
     _add_operations(app, service)
-    description.complete(app, BODIES)
+    description.complete(app, [*BODIES, *add_controls(app, service, config)])
 
     # Each wraps those before it. A browser's preflight has no key, so CORS goes outside.
     for each in middleware:
@@ -80,23 +82,33 @@ def _add_models(app: FastAPI, service: Service) -> None:
         "max_model_len": service.intake.limits.max_model_len,
     }
 
+    def cards() -> dict[str, dict[str, Any]]:
+        own = {name: {"id": name} | card for name in service.names}
+        return own | {
+            name: {"id": name}
+            | card
+            | {"root": lora.path, "parent": lora.base_model_name or service.names[0]}
+            for name, lora in service.catalogue.adapters.items()
+        }
+
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [{"id": n} | card for n in service.names]})
+        return json_response({"object": "list", "data": list(cards().values())})
 
     @app.get("/v1/models/{name:path}")
     async def show_model(name: str) -> Response:
-        service.check_name(name)
-        return json_response({"id": name} | card)
+        if not (found := cards().get(name)):
+            raise service.catalogue.unknown(name)
+        return json_response(found)
 
 
 def _add_operations(app: FastAPI, service: Service) -> None:
     pipeline = service.pipeline
 
     async def health() -> Response:
-        """200, or 503 once the engine has died. It needs no key."""
+        """503 once the engine has died, or else 200 and why it takes no requests, if it doesn't."""
         pipeline.watch()
-        return Response()
+        return PlainTextResponse(pipeline.obstacle)
 
     for path in LIVENESS:
         app.get(path)(health)

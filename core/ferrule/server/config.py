@@ -1,22 +1,41 @@
 """The server's settings, declared once for Python and for the command line."""
 
+import os
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 from ferrule.checks import Count, Positive, check_fields
-from ferrule.config import described
+from ferrule.config import EngineConfig, described
+from ferrule.errors import FerruleError
+from ferrule.lora import LoRARequest
 
 _Name = Annotated[str, Meta(min_length=1)]
 _Seconds = Annotated[float, Meta(ge=0)]
 _Strings = list[_Name] | None
 
 
+class _LoraModule(msgspec.Struct, forbid_unknown_fields=True):
+    name: _Name
+    path: _Name
+    base_model_name: str | None = None
+    is_3d_lora_weight: bool = False
+
+
 class ServiceConfig(msgspec.Struct, kw_only=True):
     """How requests are answered, whether they come over HTTP or in a batch file."""
 
     served_model_name: Annotated[_Strings, described("The model's names in the API.")] = None
+    lora_modules: Annotated[
+        _Strings, described("Adapters to serve, each as NAME=PATH, or as JSON with name and path.")
+    ] = None
+    max_served_loras: Annotated[
+        Positive, described("The most adapters that may be loaded by name.")
+    ] = 64
+    lora_resolver_cache_dir: Annotated[
+        _Name | None, described("A folder of adapters, each loaded when a request names it.")
+    ] = None
     chat_template: Annotated[
         str | None, described("A file, or the text, that replaces the model's own.")
     ] = None
@@ -45,6 +64,15 @@ class ServiceConfig(msgspec.Struct, kw_only=True):
     def __post_init__(self) -> None:
         check_fields(self)
 
+    @property
+    def lora_requests(self) -> list[LoRARequest]:
+        modules = enumerate(map(_lora_module, self.lora_modules or ()), 1)
+        return [LoRARequest(each.name, i, each.path, each.base_model_name) for i, each in modules]
+
+    @property
+    def resolver_folder(self) -> str | None:
+        return self.lora_resolver_cache_dir or os.environ.get("VLLM_LORA_RESOLVER_CACHE_DIR")
+
 
 class HttpConfig(msgspec.Struct, kw_only=True):
     host: Annotated[_Name, described("0.0.0.0 lets other machines connect.")] = "127.0.0.1"
@@ -61,6 +89,11 @@ class HttpConfig(msgspec.Struct, kw_only=True):
     ssl_cert_reqs: Annotated[
         int, Meta(ge=0, le=2), described("2 requires a client's certificate.")
     ] = 0
+
+    allow_runtime_lora_updating: Annotated[
+        bool | None,
+        described("Let clients load and unload adapters. Or set VLLM_ALLOW_RUNTIME_LORA_UPDATING."),
+    ] = None
 
     allowed_origins: Annotated[_Strings, described("Web pages that may call (CORS).")] = None
     allowed_methods: Annotated[_Strings, described("Methods that they may use, or any.")] = None
@@ -86,3 +119,27 @@ class HttpConfig(msgspec.Struct, kw_only=True):
 
     def __post_init__(self) -> None:
         check_fields(self)
+
+    @property
+    def loads_adapters(self) -> bool:
+        if self.allow_runtime_lora_updating is not None:
+            return self.allow_runtime_lora_updating
+        return os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true")
+
+
+def check_lora_options(engine: EngineConfig, *configs: ServiceConfig | HttpConfig) -> None:
+    for name in "lora_modules", "lora_resolver_cache_dir", "allow_runtime_lora_updating":
+        if not engine.enable_lora and any(getattr(config, name, None) for config in configs):
+            raise FerruleError(f"{name} needs enable_lora too", name)
+
+
+def _lora_module(text: str) -> _LoraModule:
+    try:
+        if text.lstrip().startswith("{"):
+            return msgspec.json.decode(text, type=_LoraModule)
+        name, _, path = text.partition("=")
+        return msgspec.convert({"name": name, "path": path}, _LoraModule)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise FerruleError(
+            f"lora_modules takes NAME=PATH, or JSON with name and path, not {text!r} ({error})"
+        ) from None

@@ -59,29 +59,34 @@ class Exchange(Response):
                 watcher.cancel()
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes:
-        # A web page can post other types to any address without asking first.
-        if headers.get("content-type", "").partition(";")[0].strip().lower() != _JSON:
-            raise Refusal(415, f"the header Content-Type must be {_JSON}", "Content-Type")
-        limit, pieces, size = self._service.config.max_body_bytes, [], 0
-        announced = int(headers.get("content-length", 0))
-        while max(size, announced) <= limit:
-            try:
-                async with asyncio.timeout(self._patience):
-                    message = await receive()
-            except TimeoutError:
-                raise Refusal(408, "the request's body stopped coming") from None
-            if message["type"] == "http.disconnect":
-                raise _left()
-            pieces.append(message.get("body", b""))
-            size += len(pieces[-1])
-            if size <= limit and not message.get("more_body"):
-                return b"".join(pieces)
-        raise Refusal(413, f"the request's body is larger than max_body_bytes={limit}")
+        limit = self._service.config.max_body_bytes
+        return await receive_json(headers, receive, limit, self._patience)
 
     async def _abort_if_left(self, ticket: Ticket, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self._service.pipeline.close(ticket, _left())
+
+
+async def receive_json(headers: Headers, receive: Receive, limit: int, patience: float) -> bytes:
+    # A web page can post other types to any address without asking first.
+    if headers.get("content-type", "").partition(";")[0].strip().lower() != _JSON:
+        raise Refusal(415, f"the header Content-Type must be {_JSON}", "Content-Type")
+    pieces, size = [], 0
+    announced = int(headers.get("content-length", 0))
+    while max(size, announced) <= limit:
+        try:
+            async with asyncio.timeout(patience):
+                message = await receive()
+        except TimeoutError:
+            raise Refusal(408, "the request's body stopped coming") from None
+        if message["type"] == "http.disconnect":
+            raise _left()
+        pieces.append(message.get("body", b""))
+        size += len(pieces[-1])
+        if size <= limit and not message.get("more_body"):
+            return b"".join(pieces)
+    raise Refusal(413, f"the request's body is larger than max_body_bytes={limit}")
 
 
 async def _stream(writer: Writer, send: Send) -> None:

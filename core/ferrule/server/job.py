@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Required, T
 
 from msgspec import Meta
 
+from ferrule.frontend.adapters import Found
+
 MAX_N = 128
 MAX_SAMPLES = 4096
 """Of all the prompts of a request together."""
@@ -82,3 +84,4 @@ class Job:
     priority: int = 0
     cache_salt: str | None = None
     request_id: str | None = None
+    lora: Found | None = None

@@ -82,6 +82,7 @@ class Preparer:
             [job.priority] * len(prompts),
             Tokenization.from_kwargs(job.tokenization),
             text,
+            [job.lora] * len(prompts),
         )
         if sum(map(_most_logprobs, generations)) > MAX_LOGPROBS:
             raise FerruleError(

@@ -3,12 +3,13 @@
 import logging
 from typing import Any, Self
 
-from ferrule.errors import EngineDeadError, FerruleError
+from ferrule.errors import EngineDeadError, FerruleError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
 _OPENAI_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     429: "rate_limit_error",
     500: "server_error",
@@ -26,10 +27,10 @@ class Refusal(FerruleError):  # noqa: N818
     def of(cls, error: Exception) -> Self:
         if isinstance(error, cls):
             return error
+        if isinstance(error, EngineDeadError | UnavailableError):
+            return cls(503, str(error))
         if isinstance(error, FerruleError):
             return cls(400, str(error), error.field)
-        if isinstance(error, EngineDeadError):
-            return cls(503, str(error))
         logger.error("A request met a fault in the server.", exc_info=error)
         return cls(500, "the server has failed on this request, and has logged why")
 

@@ -106,5 +106,14 @@ def _summary(
         "Chat": f"tool calls: {tools}; reasoning: {thoughts}" if chats.template else "no template",
         "Access": f"{keys} API key{'s' * (keys > 1)}" if keys else f"no API key; {reach}",
     }
+    if service.pipeline.config.enable_lora:
+        sources = [f"{len(service.catalogue.adapters)} loaded"]
+        if folder := service.config.resolver_folder:
+            sources.append(f"more from {folder}")
+        if http.loads_adapters:
+            sources.append("clients may load and unload them")
+        lines["Adapters"] = "; ".join(sources)
+    if service.pipeline.config.enable_sleep_mode:
+        lines["Upkeep"] = "clients may put it to sleep, and replace its weights"
     table = "".join(f"\n  {name:<9} {text}" for name, text in lines.items())
     return f"ferrule {__version__} started in {seconds:.1f} s.{table}\nListening on {address}"

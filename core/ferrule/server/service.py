@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import logging
-import reprlib
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -16,9 +16,12 @@ import msgspec
 from ferrule.config import EngineConfig
 from ferrule.discovery import Plugins
 from ferrule.errors import FerruleError
+from ferrule.frontend.adapters import Found
 from ferrule.frontend.async_pipeline import AsyncPipeline, Ticket
+from ferrule.frontend.pins import Pins
 from ferrule.replies import FALLBACK, choose_format
 from ferrule.server.answer import Answer
+from ferrule.server.catalogue import Catalogue
 from ferrule.server.config import ServiceConfig
 from ferrule.server.conversations import Conversations, read_template
 from ferrule.server.monitor import Monitor
@@ -32,14 +35,18 @@ T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 
 _THREADS = 8
+_SMALL_BODY_BYTES = 2**14
+"""So much takes less time to decode than to hand to a thread."""
 
 
 class Service:
     """Making one starts the engine, once all that can be checked without it has been."""
 
     def __init__(self, engine: EngineConfig, config: ServiceConfig) -> None:
-        self.config, self.names = config, config.served_model_name or [engine.model]
-        template, formats = read_template(config.chat_template), Plugins().tool_formats()
+        self.config, plugins = config, Plugins()
+        self.catalogue = Catalogue(engine, config, plugins.lora_resolvers())
+        self.names = self.catalogue.names
+        template, formats = read_template(config.chat_template), plugins.tool_formats()
         choose = functools.partial(choose_format, config.tool_call_parser, extra=formats)
         choose("")  # refuses an unknown name
         self.monitor = Monitor(config, self.names[0])
@@ -51,6 +58,7 @@ class Service:
         self._preparer = Preparer(self.intake, self.conversations, self.capacity)
         self._num_open = 0
         self._threads = ThreadPoolExecutor(_THREADS, "ferrule-text")
+        asyncio.run(self.catalogue.start(Pins(self.pipeline)))
 
     @contextlib.asynccontextmanager
     async def answering(
@@ -58,18 +66,20 @@ class Service:
     ) -> AsyncIterator[Writer]:
         """The request runs within it, and counts as open until the answer has been sent."""
         arrived = time.monotonic()
-        with self._holding(1):
-            writer = await self.aside(
-                self._prepare, kind, data, headers.get("x-request-id", "")[:256]
-            )
-        del data
-        answer = writer.answer
-        with self._holding(len(answer.choices)), self.monitor.watching(answer, arrived, headers):
+        self.pipeline.check_available()
+        with contextlib.ExitStack() as stack:
+            with self._holding(1):
+                body = await self._read(kind, data)
+                lora = stack.enter_context(await self.catalogue.choose(body.model))
+                request_id = headers.get("x-request-id", "")[:256]
+                writer = await self.aside(self._prepare, body, lora, request_id)
+            del data, body
+            answer = writer.answer
+            stack.enter_context(self._holding(len(answer.choices)))
+            stack.enter_context(self.monitor.watching(answer, arrived, headers))
             self.pipeline.open(answer.ticket)
-            try:
-                yield writer
-            finally:
-                self.pipeline.close(answer.ticket)
+            stack.callback(self.pipeline.close, answer.ticket)
+            yield writer
 
     async def whole(self, writer: Writer) -> bytes:
         """Waits for an answer that is not streamed, and encodes it."""
@@ -77,17 +87,12 @@ class Service:
         return await self.aside(lambda: msgspec.json.encode(writer.whole(writer.answer.take())))
 
     async def query(self, kind: type[Query], data: bytes) -> bytes:
-        def reply() -> bytes:
-            body = self._read(kind, data)
-            return msgspec.json.encode(body.reply(self.intake, self.conversations))
-
         with self._holding(1):
-            return await self.aside(reply)
-
-    def check_name(self, model: str) -> None:
-        if model not in self.names:
-            message = f"the model {reprlib.repr(model)} does not exist: use {self.names[0]!r}"
-            raise Refusal(404, message, "model")
+            body = await self._read(kind, data)
+            with await self.catalogue.choose(body.model):
+                return await self.aside(
+                    lambda: msgspec.json.encode(body.reply(self.intake, self.conversations))
+                )
 
     def aside(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Runs work that grows with a request on another thread, so that streams keep flowing."""
@@ -108,14 +113,13 @@ class Service:
         finally:
             self._num_open -= samples
 
-    def _read(self, kind: type[B], data: bytes) -> B:
-        body = read_body(kind, data)
-        self.check_name(body.model or self.names[0])
-        return body
+    async def _read(self, kind: type[B], data: bytes) -> B:
+        if len(data) <= _SMALL_BODY_BYTES:
+            return read_body(kind, data)
+        return await self.aside(read_body, kind, data)
 
-    def _prepare(self, kind: type[Generative], data: bytes, request_id: str) -> Writer:
-        body = self._read(kind, data)
-        job = body.job()
+    def _prepare(self, body: Generative, lora: Found | None, request_id: str) -> Writer:
+        job = dataclasses.replace(body.job(), lora=lora)
         try:
             generations, choices = self._preparer.prepare(job)
         except FerruleError as error:

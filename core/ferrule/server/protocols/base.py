@@ -27,10 +27,11 @@ class Body(msgspec.Struct, kw_only=True):
     """A request's JSON. The docstrings and annotations make the OpenAPI description."""
 
     path: ClassVar[str]
-    model: str | None = None
 
 
 class Query(Body, kw_only=True):
+    model: str | None = None
+
     def reply(self, intake: Intake, conversations: Conversations) -> object:
         """The response, for a request that needs no engine."""
         raise NotImplementedError
@@ -40,6 +41,7 @@ class Generative(Body, kw_only=True):
     own_names: ClassVar[dict[str, str]] = {}
     """The protocol's fields, by the names that the engine's errors have for them."""
 
+    model: str | None = None
     stream: bool | None = False
 
     def job(self) -> Job:
