@@ -20,8 +20,7 @@ void linear(Address x, Address weight, Address bias, Address out, int rows, int 
 void quantised_linear(Address x, Address norm_weight, Address weight, Address scales, Address bias,
                       Address out, const std::string& codes, int group, bool zeros, int rows, int n,
                       int k, bool swiglu, bool residual, float eps, int tiles, int depth, int warps,
-                      int release, int prefetch_rounds, bool bfloat16, bool dependent_launch,
-                      Address stream);
+                      int release, bool bfloat16, bool dependent_launch, Address stream);
 
 // CUDA only, from Hopper on. If there are `scales`, the cache is fp8.
 void decode(Address qkv, Address q_norm, Address k_norm, Address scales, Address rope, Address keys,

@@ -14,7 +14,7 @@ struct Problem {
   const char* weight;
   const unsigned* scales;
   T* out;
-  int rows, n, k, group_shift, release, prefetch_rounds;
+  int rows, n, k, group_shift, release;
   unsigned zero_mask;  // the part of a scale's word that is its zero
   float usual_zero, eps;
   bool swiglu, residual;
@@ -101,12 +101,6 @@ __global__ void __launch_bounds__(MAX_THREADS) few_rows(Problem<T> p) {
         gains[d] = Words<4>::at(p.norm_weight + (step + Weights::column(row / 2) + row % 2 * 4));
     }
   };
-  auto prefetch_rounds = [&](int from, int count) {  // the whole block's, by rows
-    const int column = from * stride, columns = min(count * stride, p.k - column);
-#pragma unroll 1
-    for (int r = warp; r < TILES * TILE && columns > 0; r += warps)
-      if (lane == 0) prefetch(Weights::address(p, first + r, column), columns * Weights::BITS / 8);
-  };
   auto load_inputs = [&](int step) {
     for (int g = 0; g < GROUPS; g++) {
       const T* x = p.x + (min(g * ROWS + row, p.rows - 1) * p.k + step + Weights::column(0));
@@ -116,7 +110,6 @@ __global__ void __launch_bounds__(MAX_THREADS) few_rows(Problem<T> p) {
   };
 
   load_round(start);
-  prefetch_rounds(1, p.prefetch_rounds);
 #pragma unroll 1
   for (int step = stride + threadIdx.x / 8 * STEP; step < p.k; step += blockDim.x / 8 * STEP)
     if (lane % 8 < 2 * TILES) prefetch_to_l2(Weights::scale_of(p, first + lane % 8 * 8, step));
@@ -148,7 +141,7 @@ __global__ void __launch_bounds__(MAX_THREADS) few_rows(Problem<T> p) {
   };
   // Loads that cross the loop's end can only be awaited together, so a round's all start at once.
 #pragma unroll 1
-  for (int round = start, ahead = 1 + p.prefetch_rounds;; ahead++) {
+  for (int round = start;;) {
     release_if(round + stride >= p.k && p.release == AFTER_LOOP);
 #pragma unroll
     for (int d = 0; d < DEPTH; d++) {
@@ -159,7 +152,6 @@ __global__ void __launch_bounds__(MAX_THREADS) few_rows(Problem<T> p) {
     }
     if ((round += stride) >= p.k) break;
     load_round(round), load_inputs(round);
-    if (p.prefetch_rounds) prefetch_rounds(ahead, 1);
   }
 
 #pragma unroll
@@ -208,14 +200,8 @@ void run_one_of(int tiles, int depth, const Problem<T>& p, const Launch& launch)
   if (tiles == 1 && depth == 1) return run<Codes, 1, 1, GROUPS>(p, launch);
   if (tiles == 1 && depth == 2) return run<Codes, 1, 2, GROUPS>(p, launch);
   if (tiles == 2 && depth == 1) return run<Codes, 2, 1, GROUPS>(p, launch);
-  if constexpr (std::is_same_v<Codes, Int4> || GROUPS == 1) {  // or the registers would run out
+  if constexpr (GROUPS == 1)  // or the registers would run out
     if (tiles == 2 && depth == 2) return run<Codes, 2, 2, GROUPS>(p, launch);
-    if (tiles == 3 && depth == 1) return run<Codes, 3, 1, GROUPS>(p, launch);
-  }
-  if constexpr (std::is_same_v<Codes, Int4> && GROUPS == 1) {
-    if (tiles == 3 && depth == 2) return run<Codes, 3, 2, GROUPS>(p, launch);
-    if (tiles == 4 && depth == 1) return run<Codes, 4, 1, GROUPS>(p, launch);
-  }
   throw std::runtime_error("quantised_linear: no kernel has these tiles and this depth");
 }
 
@@ -224,8 +210,7 @@ void run_one_of(int tiles, int depth, const Problem<T>& p, const Launch& launch)
 void quantised_linear(Address x, Address norm_weight, Address weight, Address scales, Address bias,
                       Address out, const std::string& codes, int group, bool zeros, int rows, int n,
                       int k, bool swiglu, bool residual, float eps, int tiles, int depth, int warps,
-                      int release, int prefetch_rounds, bool bfloat16, bool dependent_launch,
-                      Address stream) {
+                      int release, bool bfloat16, bool dependent_launch, Address stream) {
   if (rows > MAX_ROWS || (swiglu && residual) || warps * LANES > MAX_THREADS || group % STEP ||
       (group & (group - 1)) || (norm_weight && !bfloat16)) {
     throw std::runtime_error("quantised_linear: the shape is not supported");
@@ -243,7 +228,6 @@ void quantised_linear(Address x, Address norm_weight, Address weight, Address sc
                           k,
                           group ? __builtin_ctz(group) : 31,
                           release,
-                          prefetch_rounds,
                           zeros ? 0xffu : 0,
                           codes == "int4" && !zeros ? 8.f : 0,
                           eps,

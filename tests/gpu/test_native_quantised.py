@@ -31,7 +31,7 @@ def test_each_widening_tile_takes_every_feature(monkeypatch, form, features, dty
     """The warps have unequal numbers of rounds."""
     check = checker(rig.linear_spec(2816, 192, features, dtype), form, 16)
     for rows in 1, 8, 11, 16:
-        for tiles, depth in quantised_tiles.built(form.codes, rows):
+        for tiles, depth in quantised_tiles.built(rows):
             tile = WideningTile(tiles, depth, 2 * tiles + 1)
             monkeypatch.setattr(quantised_tiles, "few_rows", lambda *_, tile=tile: tile)
             assert check(rows) == {"quantised_linear"}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import msgspec
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -16,10 +17,13 @@ from ferrule.errors import FerruleError, describe
 from ferrule.lora import ADAPTER_FILES
 from ferrule.models.adapted import Adapted
 from ferrule.models.quantisation.scheme import matches
-from ferrule.models.stores import open_file, unwrapped
+from ferrule.models.stores import unwrapped
+from ferrule.models.weights import weight_bytes
 
 _OFF: tuple[object, ...] = False, [], {}
 _NAME = re.compile(r"(.+)\.lora_([AB])\.weight")
+_SPARE_BYTES = 2**30
+"""Beyond what would fill a slot, for the parts of a checkpoint that the model does not run."""
 Pair = tuple[Tensor, Tensor]
 
 
@@ -56,8 +60,9 @@ def read_adapter(
 ) -> dict[Adapted, Pair]:
     """`spare` is a pattern for the parts of a checkpoint that the model does not run."""
     settings, pairs = _read_settings(folder / ADAPTER_FILES[0]), {}
+    room = sum(weight_bytes(layer.spec) // layer.kernel.spec.slots for layer in layers)
     targets = {module for layer in layers for module in layer.modules}
-    for saved_as, (a, b) in _read_pairs(folder / ADAPTER_FILES[1]).items():
+    for saved_as, (a, b) in _read_pairs(folder / ADAPTER_FILES[1], 4 * room + _SPARE_BYTES).items():
         module, rank = unwrapped(saved_as), settings.rank(saved_as)
         if re.search(spare, module):
             continue
@@ -84,12 +89,18 @@ def _read_settings(path: Path) -> _Settings:
     return read_declared(_Settings, saved)
 
 
-def _read_pairs(path: Path) -> dict[str, Pair]:
-    file, halves = open_file(path), {}
-    for name in file.keys():  # noqa: SIM118
+def _read_pairs(path: Path, most_bytes: int) -> dict[str, Pair]:
+    """The file is read and not mapped, since a trainer may write over it at any time."""
+    try:
+        if (size := path.stat().st_size) > most_bytes:
+            raise FerruleError(f"{path.name} has {size} bytes, too many for max_lora_rank")
+        tensors, halves = safetensors.torch.load(path.read_bytes()), {}
+    except (OSError, KeyError, safetensors.SafetensorError) as error:
+        raise FerruleError(f"{path.name} is damaged ({describe(error)}): save it again") from None
+    for name, tensor in tensors.items():
         if not (match := _NAME.fullmatch(name.removeprefix("base_model.model."))):
             raise FerruleError(f"it has {name}, but only lora_A and lora_B weights are supported")
-        halves[match[1], match[2]] = file.get_tensor(name)
+        halves[match[1], match[2]] = tensor
     modules = dict.fromkeys(module for module, _ in halves)
     for module in modules:
         if not all((module, half) in halves for half in "AB"):

@@ -154,7 +154,7 @@ class Files(Store):
         self._open: dict[Path, Any] = {}
         self._bytes_read = 0
         for path, assigned in checkpoint.weight_files().items():
-            present = set(open_file(path).keys())
+            present = set(_open_file(path).keys())
             if assigned and (absent := assigned - present):
                 raise FerruleError(
                     f"{path} lacks {min(absent)}, which the index puts there: fetch it again"
@@ -167,7 +167,7 @@ class Files(Store):
         if self._bytes_read > _MAPPED_BYTES:
             self._open, self._bytes_read = {}, 0
         if (path := self._homes[saved_as]) not in self._open:
-            self._open[path] = open_file(path)
+            self._open[path] = _open_file(path)
         tensor: Tensor = self._open[path].get_tensor(saved_as)
         self._bytes_read += tensor.nbytes
         return tensor
@@ -237,7 +237,7 @@ def module_of(name: str) -> str:
     return name.removesuffix(".weight")
 
 
-def open_file(path: Path) -> Any:
+def _open_file(path: Path) -> Any:
     try:
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
