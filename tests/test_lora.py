@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ferrule import FerruleError, LoRARequest
+from ferrule import FerruleError
+from ferrule.lora.request import LoRARequest
 from tests.support import editing, greedy, internals, random_prompts, start, tiny_checkpoint
 from tests.support.adapters import adapted_oracle, adapter
 from tests.support.families import row_checkpoint
@@ -171,6 +172,9 @@ def test_an_adapter_that_does_not_fit_is_refused(tiny, tmp_path, own):
         ask(llm, own)
     file.write_bytes(b"version https://git-lfs")
     with pytest.raises(FerruleError, match="damaged"):
+        ask(llm, own)
+    file.rename(file.with_suffix(".bin"))
+    with pytest.raises(FerruleError, match="must be a folder with"):
         ask(llm, own)
 
 

@@ -12,6 +12,7 @@ from ferrule import FerruleError
 from ferrule.backend import Experts, Format, Linear
 from ferrule.models.quantisation.rounding import narrow
 from tests.support import Oracle, editing, greedy, internals, random_prompts, start
+from tests.support.families import row_checkpoint
 from tests.support.quantised import CASES, quantised_checkpoint, source_checkpoint
 
 
@@ -238,6 +239,13 @@ def test_a_cache_takes_its_scales_from_a_checkpoint_that_has_them(pair):
     scales = model.layers[1][0].attention.kernel.cache_scales
     assert not model.unscaled and [x.unique().item() for x in scales] == saved
     assert internals.worker(start(quantised, kv_cache_dtype="int8")).model.unscaled
+
+
+@pytest.mark.parametrize("row", ["llama4_text", "qwen3_next", "gemma3_text", "granitemoehybrid"])
+def test_other_families_take_quantised_weights_and_caches(tmp_path, row):
+    model = row_checkpoint(tmp_path, row)
+    llm = start(model, quantization="int8", kv_cache_dtype="int8")
+    assert 0 < distance(llm, logprobs(start(model))) < 0.1
 
 
 def test_a_latent_cache_is_not_quantised(source):

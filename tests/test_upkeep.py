@@ -1,8 +1,11 @@
 """Sleeping, waking, new weights, and weights that live on the host."""
 
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from ferrule import FerruleError
 from tests.support import greedy, internals, joined, random_prompts, start, tiny_checkpoint, trained
@@ -100,6 +103,8 @@ def test_a_trainer_s_round(tiny, newer):
         llm.wake_up(["kv_cache"])
     llm.wake_up(["weights"])
     first = {name: tensors.pop(name) for name in list(tensors) if "layers.0" in name}
+    with pytest.raises(FerruleError, match="has no tensors"):
+        llm.update_weights(iter(()))
     llm.update_weights(first)
     llm.wake_up(["kv_cache"])
     with pytest.raises(FerruleError, match="lacks some of its weights"):
@@ -112,10 +117,56 @@ def test_one_tensor_takes_the_rest_of_its_layer_from_the_checkpoint(llm, tiny, t
     new = trained(tiny, tmp_path / "new", [Q])
     llm.update_weights({Q: tensors_of(new)[Q]})
     assert answers(llm) == answers(start(new))
-    with pytest.raises(FerruleError, match=f"needs {Q} too"):
-        llm.update_weights({K: tensors_of(new)[K]})
-    llm.update_weights()
+    llm.update_weights({K: tensors_of(new)[K]})
+    assert answers(llm) == answers(start(new))
+    llm.collective_rpc("reload_weights")
     assert answers(llm) == answers(start(tiny))
+
+
+@pytest.mark.parametrize("row", ["llama", "mixtral", "qwen3_next", "granitemoe", "deepseek_v3"])
+def test_a_trainer_s_parameters_come_one_at_a_time_round_after_round(tmp_path, row):
+    model = row_checkpoint(tmp_path / "model", row)
+    llm, new = start(model), trained(model, tmp_path / "new")
+    for folder in new, model:
+        for pair in AutoModelForCausalLM.from_pretrained(folder).state_dict().items():
+            llm.update_weights([pair])
+        assert answers(llm) == answers(start(folder))
+
+
+@pytest.mark.parametrize("gone", [False, True])
+def test_nothing_is_taken_from_a_checkpoint_that_has_changed(folder, tiny, newer, gone):
+    llm = start(folder)
+    shutil.rmtree(folder) if gone else shutil.copytree(newer, folder, dirs_exist_ok=True)
+    llm.update_weights({Q: tensors_of(tiny)[Q]})
+    with pytest.raises(FerruleError, match=f"lacks some of its weights, such as {K}"):
+        answers(llm)
+    llm.update_weights(tensors_of(tiny))
+    assert answers(llm) == answers(start(tiny))
+
+
+def test_a_folder_may_be_in_another_dtype_but_not_another_format(tmp_path):
+    source = source_checkpoint(tmp_path / "source", "qwen2")
+    old, new, other = (
+        quantised_checkpoint(tmp_path / name, name, source, dtype).quantised
+        for name, dtype in [
+            ("gptq-asym", torch.float32),
+            ("gptq-v2", torch.half),
+            ("awq-32", torch.half),
+        ]
+    )
+    llm, norm = start(old, dtype="auto"), "model.layers.0.input_layernorm.weight"
+    llm.update_weights(new)
+    llm.update_weights({norm: tensors_of(new)[norm]})
+    assert answers(llm) == answers(start(new))
+    with pytest.raises(FerruleError, match=r"group=32.* but the engine's is"):
+        llm.update_weights(other)
+
+
+def test_a_checkpoint_s_cache_scales_do_not_outlive_its_weights(tmp_path):
+    source = source_checkpoint(tmp_path / "source", "qwen2")
+    llm = start(quantised_checkpoint(tmp_path, "ct-fp8-kv", source).quantised, kv_cache_dtype="fp8")
+    llm.update_weights(tensors_of(source))
+    assert answers(llm) == answers(start(source, quantization="fp8", kv_cache_dtype="fp8"))
 
 
 def test_a_quantised_engine_takes_either_kind_of_checkpoint(tmp_path):
@@ -130,6 +181,9 @@ def test_a_quantised_engine_takes_either_kind_of_checkpoint(tmp_path):
         llm.update_weights(weights)
         for (tokens, score), wanted in zip(answers(llm), expected, strict=True):
             assert (tokens, score) == (wanted[0], pytest.approx(wanted[1], abs=1e-3))
+    (tensors := tensors_of(new))[K].view(torch.uint8)[0, 0] = 0xFF
+    with pytest.raises(FerruleError, match="not finite"):
+        llm.update_weights(tensors)
 
 
 def test_adapters_are_there_after_an_update_and_a_sleep(tiny, newer, tmp_path):
@@ -164,6 +218,8 @@ def test_sleep_aborts_a_stream(llm):
     [
         (lambda x: {K: x[K][:-1]}, "k_proj.* calls for"),
         (lambda x: {K: x[K] * torch.nan}, "qkv of layer 1 is not finite"),
+        (lambda x: {K: x[Q], Q: x[K]}, r"calls for \d+ \+ \d+ \+ \d+ rows"),
+        (lambda x: {"model.norm.weight": torch.ones(8, 8)}, r"is \(8, 8\)"),
         (lambda x: {K: x[K].int()}, "torch.int32"),
         (lambda x: {K: x[K].tolist()}, "must be a name, with a tensor"),
         (lambda x: {f"module.{K}": x[K]}, f"has no tensor module.{K}"),

@@ -92,7 +92,8 @@ class EngineConfig(msgspec.Struct, kw_only=True):
         str | None, described("'fp8', 'int8' or 'int4' quantises the weights as they load.")
     ] = None
     kv_cache_dtype: Annotated[
-        Literal["auto", "fp8", "fp8_e4m3", "int8"], described("Of the cache. 'auto' is `dtype`.")
+        Literal["auto", "fp8", "fp8_e4m3", "int8", "bfloat16", "float16"],
+        described("Of the cache. 'auto' is `dtype`."),
     ] = "auto"
     cpu_offload_gb: Annotated[
         float, Meta(ge=0, le=2**20), described("GiB of weights to keep in the host's memory.")
@@ -176,9 +177,9 @@ class EngineConfig(msgspec.Struct, kw_only=True):
 
     @property
     def cache_codes(self) -> Literal["fp8", "int8"] | None:
-        if self.kv_cache_dtype == "auto":
-            return None
-        return "int8" if self.kv_cache_dtype == "int8" else "fp8"
+        if self.kv_cache_dtype == "int8":
+            return "int8"
+        return "fp8" if self.kv_cache_dtype.startswith("fp8") else None
 
     @property
     def trace_folder(self) -> Path:

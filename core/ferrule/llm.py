@@ -22,7 +22,7 @@ from ferrule.progress import Progress
 from ferrule.protocol import Limits
 from ferrule.sampling_params import SamplingParams
 from ferrule.tokens.tokenizer import Tokenizer
-from ferrule.worker.custody import NewWeights, gathered
+from ferrule.worker.custody import NewWeights
 
 T = TypeVar("T")
 Prompts = PromptType | Sequence[PromptType]
@@ -160,7 +160,22 @@ class LLM:
 
         They are checked first, so an error in them leaves the old ones serving.
         """
-        self._pipeline.update_weights(gathered(weights))
+        self._pipeline.update_weights(weights)
+
+    def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[None]:
+        """Only vLLM's "reload_weights", which is `update_weights` here."""
+        refuse_unless_off("method", method, ("reload_weights",))
+        named = dict(zip(("weights_iterator", "weights_path"), args, strict=False), **kwargs or {})
+        refuse_unless_off("is_checkpoint_format", named.get("is_checkpoint_format"), (None, True))
+        tensors = named.get("weights_iterator")
+        self.update_weights(named.get("weights_path") if tensors is None else tensors)
+        return [None]
 
     def start_profile(self) -> None:
         """Traces all that follows, into the folder that `profiler_config` names."""

@@ -1,12 +1,14 @@
 """What is done to an engine between its steps: sleeping, waking, and giving it new weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
+
+from torch import Tensor
 
 from ferrule.checks import checked
 from ferrule.engine.engine import Engine
 from ferrule.errors import FerruleError
-from ferrule.worker.custody import NewWeights
+from ferrule.worker.custody import NewWeights, gathered
 from ferrule.worker.worker import Worker
 
 Tag = Literal["weights", "kv_cache", "scheduling"]
@@ -24,11 +26,13 @@ def wake_up(worker: Worker, tags: Sequence[str] | None) -> None:
     worker.wake_up("weights" in wanted, "kv_cache" in wanted)
 
 
-def update_weights(engine: Engine, worker: Worker, new: NewWeights) -> None:
+def update_weights(
+    engine: Engine, worker: Worker, new: NewWeights | Iterable[tuple[str, Tensor]]
+) -> None:
     """Requests that are running go on, with their cache computed again from the new weights."""
     if worker.custody.is_away:
         raise FerruleError('the weights are asleep: first call wake_up(tags=["weights"])')
-    staged = worker.stage(new)
+    staged = worker.stage(gathered(new))
     engine.start_over()
     worker.update(staged)
 
@@ -37,9 +41,9 @@ def obstacle(worker: Worker) -> str | None:
     """Why no step can run, if none can."""
     if worker.is_sleeping:
         return "the engine is asleep: call wake_up"
-    if not worker.custody.is_whole:
+    if (name := worker.custody.lacking) is not None:
         return (
-            "the engine lacks some of its weights, after a sleep at level 2 or an update that "
-            "failed: give it all of them with update_weights"
+            f"the engine lacks some of its weights, such as {name}, after a sleep at level 2 or "
+            "an update that failed or is unfinished: give them with update_weights"
         )
     return None

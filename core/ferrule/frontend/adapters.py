@@ -23,7 +23,7 @@ class AdapterFinder:
         self._found: dict[str, Adapter] = {}
 
     def find(self, request: LoRARequest) -> Found:
-        """Files that have gone are taken to be as they last were, which the engine may know."""
+        """A folder that has gone is taken to be as it last was, which the engine may know."""
         if not isinstance(request, LoRARequest):
             kind = type(request).__name__
             raise FerruleError(f"expected ferrule.LoRARequest, not {kind}", "lora_request")
@@ -33,7 +33,9 @@ class AdapterFinder:
         folder = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
         if not (os.path.isdir(folder) or path.startswith(("/", ".", "~"))):  # noqa: PTH112
             folder = Path(known.folder) if known else self._download(path)
-        stamp = stamp_of(folder) or (known.stamp if known and not request.load_inplace else None)
+        stamp = stamp_of(folder)
+        if known and not (stamp or request.load_inplace or folder.exists()):
+            stamp = known.stamp
         if stamp is None:
             raise FerruleError(
                 f"the adapter {path!r} must be a folder with {' and '.join(ADAPTER_FILES)}",

@@ -2,7 +2,9 @@
 
 import contextlib
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+
+from torch import Tensor
 
 from ferrule.config import EngineConfig
 from ferrule.discovery import Plugins
@@ -89,7 +91,7 @@ class Pipeline:
         with self._lock:
             upkeep.wake_up(self.executor.worker, tags)
 
-    def update_weights(self, new: NewWeights) -> None:
+    def update_weights(self, new: NewWeights | Iterable[tuple[str, Tensor]]) -> None:
         with self._lock:
             upkeep.update_weights(self.engine, self.executor.worker, new)
 

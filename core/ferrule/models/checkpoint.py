@@ -9,6 +9,7 @@ from typing import Any
 from ferrule.checks import checked
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError, describe
+from ferrule.stamps import stamp_of
 
 _SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 # Quantisers that do not write to config.json, and the names that they give their files.
@@ -24,7 +25,7 @@ class Checkpoint:
         self.name, self.is_overridden = config.model, bool(config.hf_overrides)
         self._local = Path(self.name).expanduser().is_dir()
         if self._local:
-            self.folder = Path(self.name).expanduser()
+            self.folder = Path(self.name).expanduser().absolute()
         elif Path(self.name).is_file() or self.name.startswith(("/", ".", "~")):
             raise FerruleError(
                 f"{self.name} is not a folder: give the folder that holds config.json and the "
@@ -61,6 +62,7 @@ class Checkpoint:
                     found |= checked(name, holder[name], dict[str, Any])
         return found
 
+    @cached_property
     def weight_files(self) -> dict[Path, set[str] | None]:
         """Each file, with the tensors that the index assigns to it if there is one."""
         name = self._weights_name()
@@ -78,7 +80,20 @@ class Checkpoint:
                 f"{self.name} lacks {', '.join(missing)}: fetch the checkpoint again or, if it is "
                 "in another format, save it as safetensors"
             )
-        return {self.folder / file: tensors for file, tensors in sorted(files.items())}
+        paths = {self.folder / file: tensors for file, tensors in sorted(files.items())}
+        self._stamps = {path: stamp_of(path) for path in paths}
+        return paths
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether any of its weights' files is no longer as it was when they were first listed."""
+        return any(stamp_of(path) != self._stamps[path] for path in self.weight_files)
+
+    def as_it_is_now(self) -> "Checkpoint":
+        again = copy.copy(self)
+        for name in "settings", "generation", "quantisation", "weight_files":
+            vars(again).pop(name, None)
+        return again
 
     def _weights_name(self) -> str:
         """Of the one file, or of the index without its ending."""

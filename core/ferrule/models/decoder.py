@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ferrule.backend import Linear, Step, Weights
+from ferrule.backend import Linear, MatrixSpec, Step, Weights
 from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError
 from ferrule.models import formats, weights
@@ -22,8 +22,9 @@ from ferrule.models.choice import Chooser
 from ferrule.models.model import Model, Sizes, Update
 from ferrule.models.offload import Offload
 from ferrule.models.operation import Operation
+from ferrule.models.patches import Patched
 from ferrule.models.quantisation import SPARE
-from ferrule.models.stores import Files, Patched, Random, Store
+from ferrule.models.stores import Files, Random, Store
 from ferrule.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class Decoder(Model):
     spare: str
     offloaded: list[Operation] = field(default_factory=list)
     unscaled: dict[Operation, Weights] = field(default_factory=dict)
+    _beside_scales: dict[Operation, Weights] = field(default_factory=dict)
     _offload: Offload | None = None
 
     def __post_init__(self) -> None:
@@ -77,15 +79,22 @@ class Decoder(Model):
             )
 
     def stage(self, store: Store) -> Update:
-        changed = [each for each in self._untied() if weights.is_changed(each, store)]
-        for operation in changed:
-            weights.check_finite(operation, store)
-        if isinstance(store, Patched) and (unused := self._unused(store)):
+        if not isinstance(store, Patched):
+            for operation in (everything := list(self._untied())):
+                weights.check_finite(operation, store)
+            return Update(everything, lambda: self._fill(everything, store))
+        ready, lacking = store.sort(self._untied())
+        if unused := self._unused(store):
             raise FerruleError(f"the model has no tensor {unused[0]}: use its checkpoint's names")
-        return Update(set(changed), lambda: self._fill(changed, store))
 
-    def parts(self) -> set[Hashable]:
-        return set(self._untied())
+        def apply() -> None:
+            self.unscaled = dict(self._beside_scales)  # any of the weights can change the keys
+            self._fill(ready, store)
+
+        return Update(ready, apply, lacking)
+
+    def parts(self) -> dict[Hashable, str]:
+        return {each: min(weights.all_names(each), default="") for each in self._untied()}
 
     def tensors(self) -> Iterator[Tensor]:
         yield from self._offload.buffers if self._offload else ()
@@ -98,6 +107,15 @@ class Decoder(Model):
             place = each.name if each.layer is None else f"layer {each.layer}'s {each.name}"
             outline[place] = weights.unquantised(each.spec), each.rope
         return outline
+
+    @property
+    def notes(self) -> list[str]:  # type: ignore[override]
+        specs = [each.spec for each in self.operations()]
+        forms = {x.format for x in specs if isinstance(x, MatrixSpec) and x.format}
+        notes = sorted(f"Weights are quantised: {', '.join(sorted(x.features))}." for x in forms)
+        if self.offloaded:
+            notes.append(f"The weights of {len(self.offloaded)} operations stay on the host.")
+        return notes
 
     def __call__(self, token_ids: Tensor, steps: Sequence[Step]) -> Tensor:
         for each in self.adapted:
@@ -136,12 +154,14 @@ class Decoder(Model):
                 bar.update(weights.weight_bytes(operation.spec))
 
     def _load(self, operation: Operation, tensors: Weights) -> None:
-        self.unscaled.pop(operation, None)
-        if (
-            shape := operation.spec.weight_shapes.get("cache_scales")
-        ) and "cache_scales" not in tensors:
-            self.unscaled[operation] = {name: x.clone() for name, x in tensors.items()}
-            tensors["cache_scales"] = torch.ones(shape, device=operation.kernel.platform.device)
+        if shape := operation.spec.weight_shapes.get("cache_scales"):
+            scales = tensors.pop("cache_scales", None)
+            self.unscaled[operation] = self._beside_scales[operation] = copy.deepcopy(tensors)
+            if scales is None:
+                scales = torch.ones(shape, device=operation.kernel.platform.device)
+            else:
+                del self.unscaled[operation]
+            tensors["cache_scales"] = scales
         operation.kernel.load(tensors)
         if self.tied and operation is self.embedding:
             self.head.kernel.load(tensors)

@@ -27,8 +27,7 @@ def plan(operations: Iterable[Operation], config: EngineConfig, scheme: Scheme |
             f"it is not quantised, so quantization can be {', '.join(map(repr, _WHILE_LOADING))} "
             f"but not {asked!r}"
         )
-    # vLLM's many other values only choose among its kernels for what a checkpoint has.
-    if scheme and asked in _WHILE_LOADING and asked not in scheme.names:
+    if asked and scheme and not scheme.answers_to(asked):
         raise FerruleError(
             f"it is quantised already, as {scheme.names[0]}: leave out quantization={asked!r}"
         )
@@ -36,6 +35,10 @@ def plan(operations: Iterable[Operation], config: EngineConfig, scheme: Scheme |
         if isinstance(spec := each.spec, MatrixSpec) and _is_worth_it(each, spec):
             form = _expected(each, scheme) if scheme else asked and _online(asked, spec)
             each.spec = dataclasses.replace(spec, format=form or None)
+        if config.kv_cache_dtype.endswith("16") and spec.dtype != getattr(
+            torch, config.kv_cache_dtype
+        ):
+            raise FerruleError(f"kv_cache_dtype={config.kv_cache_dtype!r} needs the same dtype")
         if config.cache_codes and isinstance(spec, AttentionSpec):
             each.spec = dataclasses.replace(spec, cache_codes=config.cache_codes)
         if config.cache_codes and isinstance(spec, LatentSpec):

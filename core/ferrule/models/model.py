@@ -1,8 +1,8 @@
 """A model as the worker sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,8 +33,10 @@ class Sample(NamedTuple):
 
 
 class Update(NamedTuple):
-    parts: set[Hashable]
+    parts: Collection[Hashable]
     apply: Callable[[], None]
+    lacking: Mapping[Any, str] = {}
+    """The parts that it leaves out of date, each with a tensor that would be needed."""
 
 
 class Model(ABC):
@@ -65,8 +67,8 @@ class Model(ABC):
         """Checks new weights, which can then replace those that it has loaded, in place."""
 
     @abstractmethod
-    def parts(self) -> set[Hashable]:
-        """All that an update can replace."""
+    def parts(self) -> dict[Hashable, str]:
+        """All that an update can replace, each with the name of one of its tensors."""
 
     @abstractmethod
     def tensors(self) -> Iterator[Tensor]:

@@ -42,7 +42,7 @@ class _Settings(msgspec.Struct):
         "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
         "task_type": ("CAUSAL_LM",),
         **dict.fromkeys(("use_dora", "lora_bias", "use_qalora", "use_bdlora"), _OFF),
-        **dict.fromkeys(("modules_to_save", "trainable_token_indices", "target_parameters"), _OFF),
+        **dict.fromkeys(("modules_to_save", "trainable_token_indices"), _OFF),
         **dict.fromkeys(("layer_replication", "alora_invocation_tokens"), _OFF),
         **dict.fromkeys(("arrow_config", "kasa_config"), _OFF),
     }
@@ -86,6 +86,11 @@ def _read_settings(path: Path) -> _Settings:
         saved = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
     except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise FerruleError(f"{path.name} cannot be read ({describe(error)})") from None
+    if saved.get("target_parameters"):
+        raise FerruleError(
+            "it has target_parameters, but routed experts cannot be adapted: leave them out when "
+            "training, or merge it into the model"
+        )
     return read_declared(_Settings, saved)
 
 

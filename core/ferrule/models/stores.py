@@ -1,7 +1,7 @@
 """Where tensors come from: safetensors files, the caller, or a generator of random numbers."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,21 @@ from ferrule.backend import Format, Platform, Quantised
 from ferrule.errors import FerruleError, describe
 from ferrule.models.checkpoint import Checkpoint
 from ferrule.models.quantisation import scheme_of
-from ferrule.models.quantisation.scheme import Scheme
+from ferrule.models.quantisation.scheme import Has, Scheme
 
 _PIECE = 2**24  # elements
 _MAPPED_BYTES = 2**28
 # A checkpoint with a vision tower has the decoder's tensors under this, in one of two places.
 _WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+
+
+class MissingTensorError(FerruleError):
+    def __init__(self, name: str, title: str) -> None:
+        super().__init__(
+            f"{title} has no tensor {name}, which its config.json calls for: fetch the "
+            "checkpoint again, or mend the config"
+        )
+        self.name = name
 
 
 class Store:
@@ -36,19 +45,20 @@ class Store:
         return name in self.saved_as or self.format(name) is not None
 
     def format(self, name: str) -> Format | None:
-        module = module_of(name)
-        if self.scheme and any(module + mark in self.saved_as for mark in self.scheme.marks):
-            return self.scheme.format(module, lambda suffix: module + suffix in self.saved_as)
-        return None
+        found = self._quantised_module(name)
+        return self.scheme.format(*found) if self.scheme and found else None
 
-    def read(self, names: Sequence[str], out: Tensor) -> None:
+    def read(self, names: Sequence[str], out: Tensor, heights: Sequence[int] | None = None) -> None:
         """Fills `out` with the named tensors, one below the other."""
         parts = [self._widened(name) for name in names]
         shapes = [tuple(part.shape) for part in parts]
         sizes = [part.numel() for part in parts]
-        stackable = out.shape[1:] in ((), (1,)) or all(
-            shape[-1:] == out.shape[-1:] for shape in shapes
-        )
+        if out.shape[1:] in ((), (1,)):
+            stackable = all(part.squeeze().ndim <= 1 for part in parts)
+        else:
+            stackable = all(shape[-1:] == out.shape[-1:] for shape in shapes)
+        if heights and [len(part) for part in parts] != list(heights):
+            raise self.misfit(names, shapes, f"{_sum_of(heights)} rows")
         if not stackable or sum(sizes) != out.numel():
             raise self.misfit(names, shapes, tuple(out.shape))
         for part, place in zip(parts, out.view(-1).split(sizes), strict=True):
@@ -56,7 +66,9 @@ class Store:
 
     def read_tied(self, names: Sequence[str], out: Tensor) -> None:
         """Fills `out` with a tensor that may be saved under any of these names."""
-        first, *copies = [name for name in names if name in self] or names[:1]
+        newest = max(self.newness([name]) for name in names)
+        present = [name for name in names if name in self and self.newness([name]) == newest]
+        first, *copies = present or names[:1]
         for name in copies:
             if not torch.equal(self._widened(first), self._widened(name)):
                 raise FerruleError(
@@ -67,26 +79,26 @@ class Store:
 
     def quantised(self, name: str) -> Quantised:
         """On the device."""
-        module, form = module_of(name), self.format(name)
-        assert self.scheme and form
+        module, form, saved = module_of(name), self.format(name), self._quantised_module(name)
+        assert self.scheme and form and saved
 
         def fetch(suffix: str, *dtypes: torch.dtype) -> Tensor:
-            saved = self.tensor(module + suffix, *dtypes)
-            if saved.is_floating_point() and saved.itemsize == 1:  # few devices have these
-                saved = saved.view(torch.uint8)
-            out = torch.empty(saved.shape, dtype=saved.dtype, device=self.device)
-            self._copy(saved.reshape(-1), out.view(-1))
+            part = self.tensor(module + suffix, *dtypes)
+            if part.is_floating_point() and part.itemsize == 1:  # few devices have these
+                part = part.view(torch.uint8)
+            out = torch.empty(part.shape, dtype=part.dtype, device=self.device)
+            self._copy(part.reshape(-1), out.view(-1))
             return out
 
         try:
-            matrix = self.scheme.read(module, lambda end: module + end in self.saved_as, fetch)
+            matrix = self.scheme.read(*saved, fetch)
             outline = form.outline(form.shape_of(matrix))
             for field, found, wanted in zip(matrix._fields, matrix, outline, strict=True):
                 if found is not None and wanted is not None and found.shape != wanted.shape:
                     sizes = f"{tuple(found.shape)}, not {tuple(wanted.shape)}"
                     raise FerruleError(f"its {field} come to {sizes}")
         except (RuntimeError, IndexError, ValueError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if isinstance(error, torch.OutOfMemoryError | MissingTensorError):
                 raise
             raise FerruleError(
                 f"{module} in {self.title} is not as its quantization_config says: "
@@ -97,7 +109,7 @@ class Store:
     def tensor(self, name: str, *dtypes: torch.dtype) -> Tensor:
         """As it was saved. By default it must be floating-point, of 16 bits or more."""
         if name not in self.saved_as:
-            raise FerruleError(self._absent(name))
+            raise MissingTensorError(name, self.title)
         self.used.add(name)
         tensor = self._get(self.saved_as[name])
         if dtypes and tensor.dtype not in dtypes:
@@ -109,9 +121,9 @@ class Store:
             )
         return tensor
 
-    def changes(self, name: str) -> bool:
-        """Whether it is meant to replace this weight of a running model."""
-        return True
+    def newness(self, names: Iterable[str]) -> int:
+        """Where it has a weight under several names, the newest counts."""
+        return 0
 
     def unused(self) -> list[str]:
         return sorted(self.saved_as.keys() - self.used)
@@ -122,14 +134,16 @@ class Store:
             f"config.json calls for {wanted}: use the config that these weights had"
         )
 
-    def _absent(self, name: str) -> str:
-        return (
-            f"{self.title} has no tensor {name}, which its config.json calls for: fetch the "
-            "checkpoint again, or mend the config"
-        )
-
     def _get(self, saved_as: str) -> Tensor:
         raise NotImplementedError
+
+    def _quantised_module(self, name: str) -> tuple[str, Has] | None:
+        """By the name that it was saved under, which is what a scheme's patterns are for."""
+        module, saved = module_of(name), self.saved_as
+        for mark in self.scheme.marks if self.scheme else ():
+            if module + mark in saved:
+                return saved[module + mark].removesuffix(mark), lambda end: module + end in saved
+        return None
 
     def _widened(self, name: str) -> Tensor:
         if self.scheme and (form := self.format(name)):
@@ -153,7 +167,7 @@ class Files(Store):
         self._homes: dict[str, Path] = {}
         self._open: dict[Path, Any] = {}
         self._bytes_read = 0
-        for path, assigned in checkpoint.weight_files().items():
+        for path, assigned in checkpoint.weight_files.items():
             present = set(_open_file(path).keys())
             if assigned and (absent := assigned - present):
                 raise FerruleError(
@@ -173,46 +187,6 @@ class Files(Store):
         return tensor
 
 
-class Patched(Store):
-    """Tensors that the caller gives. Others of the same operation come from under them."""
-
-    def __init__(
-        self,
-        tensors: Mapping[str, Tensor],
-        under: Store | None,
-        stale: Set[str],
-        platform: Platform,
-        scheme: Scheme | None,
-    ) -> None:
-        """`stale` are those that have been replaced before."""
-        for name, tensor in tensors.items():
-            if not (isinstance(name, str) and isinstance(tensor, Tensor)) or tensor.is_meta:
-                raise FerruleError(f"{name!r} must be a name, with a tensor that has data")
-        self._tensors = {unwrapped(name): tensor for name, tensor in tensors.items()}
-        self.given, self._under = set(self._tensors), under
-        hidden = {*stale, *self.given}
-        # Old scales do not go with new weights.
-        hidden |= {module_of(x) + mark for x in hidden for mark in (scheme.marks if scheme else ())}
-        kept = under.saved_as.keys() - hidden if under else set()
-        super().__init__("the update", kept | self.given, platform, scheme)
-        self._pin_memory = False  # they may be on any device
-
-    def changes(self, name: str) -> bool:
-        marks = self.scheme.marks if self.scheme else ()
-        return name in self.given or any(module_of(name) + mark in self.given for mark in marks)
-
-    def unused(self) -> list[str]:
-        return sorted(self.given - self.used)
-
-    def _absent(self, name: str) -> str:
-        return f"the update needs {name} too, since it is packed with a tensor that is given"
-
-    def _get(self, saved_as: str) -> Tensor:
-        if saved_as in self.given or self._under is None:
-            return self._tensors[saved_as].detach()
-        return self._under._get(self._under.saved_as[saved_as])
-
-
 class Random(Store):
     """Weights for benchmarks, which keep every activation finite."""
 
@@ -223,7 +197,7 @@ class Random(Store):
     def __contains__(self, name: str) -> bool:
         return True
 
-    def read(self, names: Sequence[str], out: Tensor) -> None:
+    def read(self, names: Sequence[str], out: Tensor, heights: Sequence[int] | None = None) -> None:
         out.normal_(1.0 if "norm" in names[0] else 0.0, 0.02, generator=self._generator)
 
     read_tied = read

@@ -27,7 +27,7 @@ def sources_in(store: Store | None, operation: Operation) -> dict[str, Source]:
     """Of the weights that a checkpoint must have. A matrix counts as one, however it is kept."""
     spec, sources = operation.spec, operation.sources
     roles = (role for role in unquantised(spec).weight_shapes if role != "cache_scales")
-    return {role: _present(sources[role], store) or sources[role] for role in roles}
+    return {role: _present(sources[role], store) for role in roles}
 
 
 def read_weights(operation: Operation, store: Store) -> Weights:
@@ -50,19 +50,27 @@ def read_weights(operation: Operation, store: Store) -> Weights:
     return weights
 
 
-def is_changed(operation: Operation, store: Store) -> bool:
-    """One that reads nothing counts too, as it may have been emptied."""
-    sources = operation.sources
-    names = [x for role in sources_in(None, operation) for x in _names(sources[role])]
-    return not names or any(map(store.changes, names))
+def all_names(operation: Operation) -> set[str]:
+    """That any checkpoint may have for it."""
+    sources = (operation.sources[role] for role in sources_in(None, operation))
+    return {name for first in sources for source in _forms(first) for name in source.names}
+
+
+def names_in(store: Store, operation: Operation) -> set[str]:
+    return {name for source in sources_in(store, operation).values() for name in source.names}
 
 
 def check_finite(operation: Operation, store: Store) -> None:
+    spec = operation.spec
+    is_fp8 = isinstance(spec, MatrixSpec) and spec.format and spec.format.codes == "fp8"
     for role, tensor in read_weights(operation, store).items():
-        if tensor.is_floating_point() and not torch.stack(tensor.aminmax()).isfinite().all():
+        has_nan_code = is_fp8 and tensor.dtype == torch.uint8 and (tensor & 0x7F).max() == 0x7F
+        if has_nan_code or (
+            tensor.is_floating_point() and not torch.stack(tensor.aminmax()).isfinite().all()
+        ):
             names = sources_in(store, operation).get(role, Source(())).names
             where = names[0] if len(names) == 1 else f"{operation.name} of layer {operation.layer}"
-            raise FerruleError(f"in {store.title}, {where} is not finite in {tensor.dtype}")
+            raise FerruleError(f"in {store.title}, {where} is not finite in {spec.dtype}")
 
 
 def saved_format(source: Source, store: Store) -> Format | None:
@@ -77,8 +85,10 @@ def _plain(source: Source, shape: tuple[int, ...], dtype: torch.dtype, store: St
     size = source.shape or shape
     size = (*size[:-2], size[-1], size[-2]) if source.transposed else size
     out = torch.empty(size, dtype=dtype, device=store.device)
-    if source.names:
-        (store.read_tied if source.tied else store.read)(source.names, out)
+    if source.tied:
+        store.read_tied(source.names, out)
+    elif source.names:
+        store.read(source.names, out, source.heights)
     out = source.convert(out) if source.convert else out
     out = out.mT if source.transposed else out
     return _rows(source, out).reshape(shape).contiguous()
@@ -87,14 +97,14 @@ def _plain(source: Source, shape: tuple[int, ...], dtype: torch.dtype, store: St
 def _as_saved(
     source: Source, shape: tuple[int, ...], form: Format, store: Store
 ) -> Quantised | None:
-    if saved_format(source, store) != form:
+    """None if no part is quantised. In an update some may not be, and those are rounded."""
+    if not any(map(store.format, source.names)):
         return None
-    parts, size = [store.quantised(name) for name in source.names], source.shape or shape
-    wanted = form.outline(size)
-    if sum(part.codes.numel() for part in parts) != wanted.codes.numel() or any(
-        part.codes.shape[-1] != wanted.codes.shape[-1] for part in parts
-    ):
-        raise store.misfit(source.names, [form.shape_of(part) for part in parts], size)
+    parts, size = [_part(name, form, store) for name in source.names], source.shape or shape
+    shapes = [form.shape_of(part) for part in parts]
+    fits = sum(map(math.prod, shapes)) == math.prod(size) and {x[-1] for x in shapes} == {size[-1]}
+    if not fits or (source.heights and [x[0] for x in shapes] != list(source.heights)):
+        raise store.misfit(source.names, shapes, size)
 
     def stacked(field: int) -> Tensor:
         rows = torch.cat([part[field].flatten(0, -2) for part in parts])  # type: ignore[union-attr]
@@ -113,15 +123,27 @@ def _as_saved(
     return matrix._replace(order=orders[..., 0, :])
 
 
+def _part(name: str, form: Format, store: Store) -> Quantised:
+    if (saved := store.format(name)) is None:
+        return narrow(store.tensor(name).to(store.device), form)
+    if dataclasses.replace(saved, narrow_inputs=form.narrow_inputs) != form:
+        raise FerruleError(
+            f"{module_of(name)} in {store.title} is {saved}, but the engine's is {form}: give it "
+            "in that format, or unquantised"
+        )
+    return store.quantised(name)
+
+
 def _rows(source: Source, x: Tensor) -> Tensor:
     return x if source.rows is None else x[..., list(source.rows), :]
 
 
-def _names(source: Source | None) -> tuple[str, ...]:
-    return source.names + _names(source.otherwise) if source else ()
+def _forms(source: Source | None) -> list[Source]:
+    return [source, *_forms(source.otherwise)] if source else []
 
 
-def _present(source: Source, store: Store | None) -> Source | None:
-    if store is None or not source.names or source.names[0] in store:
+def _present(source: Source, store: Store | None) -> Source:
+    """The newest of its forms, or else the first that is there, or else the first."""
+    if store is None or source.otherwise is None:
         return source
-    return source.otherwise and _present(source.otherwise, store)
+    return max(_forms(source), key=lambda x: (store.newness(x.names), x.names[0] in store))

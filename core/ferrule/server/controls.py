@@ -96,6 +96,12 @@ def _add_upkeep(app: FastAPI, service: Service, config: HttpConfig) -> None:
         status = "sleeping" if pipeline.condition.is_sleeping else "awake"
         return json_response({"status": status, "tags": tags})
 
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache(request: Request) -> Response:
+        _check_origin(request, config)
+        await pipeline.do("reset_prefix_cache")
+        return Response()
+
     @app.get("/is_sleeping")
     async def is_sleeping() -> Response:
         pipeline.watch()

@@ -129,8 +129,8 @@ def random_checkpoint(model: Model) -> dict[str, Tensor]:
                     role, source.shape or shape, operation.spec.weight_dtype(role)
                 )
                 stack = stack.mT.contiguous() if source.transposed else stack
-                # The loader stacks the parts again, so it does not matter where they are cut.
-                parts = (part.clone() for part in stack.tensor_split(len(names)))
+                heights = list(source.heights or map(len, stack.tensor_split(len(names))))
+                parts = (part.clone() for part in stack.split(heights))
                 tensors.update(zip(names, parts, strict=True))
     return tensors
 

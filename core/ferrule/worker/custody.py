@@ -1,6 +1,7 @@
 """Replaces the weights while the engine runs, and puts them away while it sleeps."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
@@ -13,8 +14,10 @@ from ferrule.config import EngineConfig
 from ferrule.errors import FerruleError, describe
 from ferrule.models.checkpoint import Checkpoint
 from ferrule.models.model import Model, Update
+from ferrule.models.patches import Patched, Patches
 from ferrule.models.quantisation import scheme_of
-from ferrule.models.stores import Files, Patched, Random, Store
+from ferrule.models.quantisation.scheme import Scheme
+from ferrule.models.stores import Files, Random, Store
 from ferrule.worker.calibration import calibrate
 
 NewWeights = str | os.PathLike[str] | Mapping[str, Tensor] | None
@@ -38,7 +41,8 @@ def gathered(given: NewWeights | Iterable[tuple[str, Tensor]]) -> NewWeights:
 class Staged(NamedTuple):
     update: Update
     origin: Checkpoint | None
-    patched: set[str]
+    scheme: Scheme | None
+    patches: Patches
 
 
 class Custody:
@@ -54,9 +58,8 @@ class Custody:
         self._open_model, self._outline = open_model, model.outline()
         self._origin = None if config.load_format == "dummy" else checkpoint
         self._scheme = scheme_of(checkpoint)
-        self._patched: set[str] = set()
-        """The tensors that have been given since the origin was loaded."""
-        self._lost: set[Hashable] = set()
+        self._patches = Patches()
+        self._lost: dict[Hashable, str] = {}
         """The parts of the model that hold no weights, or ones that do not go with the rest."""
         self._away: list[tuple[Callable[[Tensor | None], object], Tensor | None]] = []
 
@@ -65,15 +68,20 @@ class Custody:
         return bool(self._away)
 
     @property
-    def is_whole(self) -> bool:
-        return not self._lost
+    def lacking(self) -> str | None:
+        """One of the tensors without which the model cannot serve."""
+        return max(self._lost.values(), key=bool, default=None)
+
+    @functools.cached_property
+    def _parts(self) -> dict[Hashable, str]:
+        return self._model.parts()
 
     def put_away(self, keep: bool) -> None:
         """Frees the device's memory. The tensors stay, so every kernel still has its own."""
         tensors = {(x.data_ptr(), x.shape): x for x in self._model.tensors() if x.numel()}.values()
         copies = [x.to("cpu", copy=True) if keep else None for x in tensors]
         if not keep:
-            self._lost = self._model.parts()
+            self._lost = dict(self._parts)
         self._away = list(zip(map(self._platform.vacate, tensors), copies, strict=True))
 
     def bring_back(self) -> None:
@@ -83,16 +91,18 @@ class Custody:
 
     def stage(self, new: NewWeights) -> Staged:
         """Reads them all once, to raise any error before a weight has been touched."""
-        if isinstance(new, Mapping):
-            under = self._open(self._origin) if self._origin else None
-            store = Patched(new, under, self._patched, self._platform, self._scheme)
-            return Staged(self._model.stage(store), self._origin, self._patched | store.given)
         origin = self._origin
+        if isinstance(new, Mapping):
+            under = self._open(origin) if origin and not origin.has_changed else None
+            store = Patched(new, self._patches, under, self._platform, self._scheme)
+            return Staged(self._model.stage(store), origin, self._scheme, store.patches)
         if new is not None:
             named = msgspec.structs.replace(self._config, model=os.fspath(new), revision=None)
             origin = Checkpoint(named)
-            self._check_alike(origin)
-        return Staged(self._model.stage(self._open(origin)), origin, set())
+        if origin:
+            self._check_alike(origin := origin.as_it_is_now())
+        scheme = scheme_of(origin) if origin else self._scheme
+        return Staged(self._model.stage(self._open(origin)), origin, scheme, Patches())
 
     def apply(self, staged: Staged) -> None:
         """If it fails, the model goes back to its checkpoint, or else is no longer whole."""
@@ -105,17 +115,20 @@ class Custody:
 
     def restore(self) -> None:
         """Makes the model whole, if a checkpoint has all the weights that it last served."""
-        if self._lost and not self._patched:
+        if self._lost and not self._patches.stale:
             self._apply(self.stage(None))
 
     def _apply(self, staged: Staged) -> None:
-        still_lost = self._lost - staged.update.parts
-        self._lost |= staged.update.parts
-        staged.update.apply()
-        if not still_lost:
+        update, parts = staged.update, set(staged.update.parts)
+        after = {part: name for part, name in self._lost.items() if part not in parts}
+        after |= update.lacking
+        self._lost |= {part: name for part, name in self._parts.items() if part in parts}
+        update.apply()
+        if not after:
             calibrate(self._model, self._platform)
         self._platform.module.synchronize(self._platform.device)
-        self._origin, self._patched, self._lost = staged.origin, staged.patched, still_lost
+        _, self._origin, self._scheme, self._patches = staged
+        self._lost = after
 
     def _check_alike(self, other: Checkpoint) -> None:
         ours, theirs = self._outline, self._open_model(other).outline()

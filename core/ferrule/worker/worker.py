@@ -37,8 +37,7 @@ class Worker:
         families: Mapping[str, type[Dense]] | None = None,
     ) -> None:
         self.config, self.checkpoint, self.platform = config, checkpoint, platform
-        opener = functools.partial(open_model, config, dtypes=platform.dtypes, added=families or {})
-        self.model = opener(checkpoint)
+        self.model = open_model(config, checkpoint, platform.dtypes, families or {})
         sizes = self.model.sizes
         if (config.max_model_len or 0) > sizes.max_length:
             raise FerruleError(
@@ -51,6 +50,7 @@ class Worker:
             dtype=sizes.dtype, vocab_size=sizes.vocab_size, logprobs_mode=config.logprobs_mode
         )
         self.sampler = self.chooser.build("sampler", Sampler, sampling)
+        opener = functools.partial(open_model, config, dtypes=[sizes.dtype], added=families or {})
         self.custody = Custody(config, checkpoint, self.model, platform, opener)
         self.library = Library(config, self.model, platform)
 

@@ -86,7 +86,8 @@ class Llama4(Dense, kw_only=True):
 
     def attention(self, layer: int) -> Operation:
         ones = dict.fromkeys(("q_norm", "k_norm"), Source((), torch.ones_like))
-        return dataclasses.replace(super().attention(layer), sources=ones)
+        attention = super().attention(layer)
+        return dataclasses.replace(attention, sources={**attention.sources, **ones})
 
     def mixer(self, layer: int) -> Block:
         if self._turns(layer) or not self.attn_temperature_tuning:

@@ -19,7 +19,8 @@ from ferrule.models.foreign.interfaces import PROBING, RUNNING, Handlers, handli
 from ferrule.models.foreign.loader import Loader
 from ferrule.models.model import Model, Sample, Update
 from ferrule.models.operation import Operation
-from ferrule.models.stores import Files, Patched, Store
+from ferrule.models.patches import Patched
+from ferrule.models.stores import Files, Store
 
 logger = logging.getLogger(__name__)
 
@@ -96,8 +97,8 @@ class Foreign(Model):
             raise FerruleError(f"the weights of {store.title} are not finite in {self.sizes.dtype}")
         return Update({self}, lambda: self._copy(new))
 
-    def parts(self) -> set[Hashable]:
-        return {self}
+    def parts(self) -> dict[Hashable, str]:
+        return {self: "a checkpoint"}
 
     def tensors(self) -> Iterator[Tensor]:
         yield from (weight.data for weight in self._model.parameters())

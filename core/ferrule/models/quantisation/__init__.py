@@ -26,7 +26,7 @@ def scheme_of(checkpoint: Checkpoint) -> Scheme | None:
         if not (cls := next((each for each in SCHEMES if method in each.names), None)):
             known = ", ".join(each.names[0] for each in SCHEMES)
             raise FerruleError(f"quant_method={method!r} is not supported, only {known}")
-        scheme = read_declared(cls, settings)
+        scheme = read_declared(cls, {name: x for name, x in settings.items() if x is not None})
         scheme.check()
     except FerruleError as error:
         raise FerruleError(f"in its quantization_config, {error}") from None

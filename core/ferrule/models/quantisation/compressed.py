@@ -130,7 +130,8 @@ class CompressedTensors(Scheme, kw_only=True):
         """By name, else by pattern, else by class."""
         groups = {t: g for g in self.config_groups.values() if g.weights for t in g.targets}
         patterns = (t for t in sorted(groups) if t.startswith("re:") and matches(t[3:], module))
-        return groups.get(module) or groups.get(next(patterns, "Linear"))
+        kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
+        return groups.get(module) or groups.get(next(patterns, kind))
 
 
 def _unsigned(values: torch.Tensor, bits: int) -> torch.Tensor:

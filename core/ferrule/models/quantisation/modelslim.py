@@ -28,6 +28,10 @@ class ModelSlim(Scheme, kw_only=True):
             if name.endswith(".weight") and kind not in _TYPES:
                 raise FerruleError(f"{name} has the type {kind!r}, which is not supported")
 
+    def answers_to(self, quantization: str) -> bool:
+        """vLLM goes by the name of the vendor's plugin."""
+        return quantization not in ("fp8", "int8", "int4")
+
     def expects(self, module: str) -> bool:
         return self.settings.get(f"{module}.weight", "FLOAT") != "FLOAT"
 

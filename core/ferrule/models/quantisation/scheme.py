@@ -41,6 +41,10 @@ class Scheme(msgspec.Struct, kw_only=True):
     def check(self) -> None:
         """Raises an error that names whatever else is not supported."""
 
+    def answers_to(self, quantization: str) -> bool:
+        """vLLM adds the name of a kernel, as in "awq_marlin"."""
+        return quantization == "moe_wna16" or any(name in quantization for name in self.names)
+
     def expects(self, module: str) -> bool:
         """Whether the config alone suggests that a module is quantised."""
         raise NotImplementedError

@@ -2,12 +2,9 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from ferrule.checks import Positive, checked
 from ferrule.errors import FerruleError
-
-ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -39,12 +36,3 @@ class LoRARequest:
     @property
     def path(self) -> str:
         return os.fspath(self.lora_path)
-
-
-def stamp_of(folder: Path) -> str | None:
-    """Changes when an adapter's files do. None if one of them is missing."""
-    try:
-        stats = [(folder / name).stat() for name in ADAPTER_FILES]
-    except (OSError, ValueError):
-        return None
-    return str([(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in stats])
