@@ -111,7 +111,7 @@ struct Worker {
     for_each_tile([&](Tile tile) {
       if (p.bias) prefetch(p.bias + tile.feature, min(WIDTH, p.n - tile.feature) * sizeof(T));
       wait();
-      release_if(true);
+      release_if(true);  // never sooner: lora.cu reads x on the strength of it
       for_each_slab([&](int column) {
         turn().begin_filling(use, p.height * ROW_BYTES);
         turn().copy(inputs(), p.x, tile.row, column);

@@ -7,6 +7,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("linear", &ferrule::linear);
 #ifdef FERRULE_CUDA
   module.def("decode", &ferrule::decode);
+  module.def("lora_down", &ferrule::lora_down);
+  module.def("lora_up", &ferrule::lora_up);
   module.def("matmul", &ferrule::matmul);
   module.def("prefill", &ferrule::prefill);
   module.def("quantised_linear", &ferrule::quantised_linear);

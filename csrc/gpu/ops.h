@@ -23,6 +23,17 @@ void quantised_linear(Address x, Address norm_weight, Address weight, Address sc
                       int release, int prefetch_rounds, bool bfloat16, bool dependent_launch,
                       Address stream);
 
+// CUDA only. `gate` is "silu", "gelu" or empty.
+void lora_down(Address x, Address down, Address ranks, Address inner, Address squares,
+               Address order, Address starts, int slots, int groups, int k, int rank, int splits,
+               int passes, bool ahead, int shared_percent, bool bfloat16, bool dependent_launch,
+               Address stream);
+void lora_up(Address product, Address up, Address spans, Address out, Address inner,
+             Address squares, Address order, Address starts, int slots, int groups, int reach,
+             int n, int k, int rank, int splits, const std::string& gate, bool residual, float eps,
+             float scale, int warps, int rounds, int shared_percent, bool bfloat16,
+             bool dependent_launch, Address stream);
+
 // CUDA only, from Hopper on. If there are `scales`, the cache is fp8.
 void decode(Address qkv, Address q_norm, Address k_norm, Address scales, Address rope, Address keys,
             Address values, Address table, Address lengths, Address out, int requests, int kv_heads,

@@ -4,7 +4,7 @@ import torch
 # These need a card. Everything else here falls back on Triton's interpreter.
 collect_ignore = [] if torch.cuda.is_available() else ["test_on_device.py", "test_upkeep.py"]
 if collect_ignore or torch.version.hip:
-    collect_ignore.append("test_native_quantised.py")
+    collect_ignore += ["test_native_lora.py", "test_native_quantised.py"]
 if collect_ignore or torch.cuda.get_device_capability()[0] != 9:
     collect_ignore.append("test_hopper.py")
 

@@ -52,10 +52,10 @@ def random_adapter(spec, ranks, widths):
 
 
 class LoraPair:
-    def __init__(self, spec, on, ranks, widths=None):
+    def __init__(self, spec, on, ranks, widths=None, kernel=GpuLora):
         """`ranks` has, for each slot, those of its projections."""
         self.spec, weights = spec, empty_weights(spec)
-        self.kernel = loaded(GpuLora, spec, weights, on)
+        self.kernel = loaded(kernel, spec, weights, on)
         self.reference = loaded(Lora, dataclasses.replace(spec, dtype=torch.float32), weights, on)
         for slot, own in enumerate(ranks):
             self.fill(slot, *random_adapter(spec, own, widths or [spec.product_width]))

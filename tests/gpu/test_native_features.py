@@ -11,11 +11,13 @@ from ferrule.models.choice import Chooser
 from ferrule.testing import numerics
 from ferrule_cuda.attention import HopperAttention
 from ferrule_cuda.linear import HopperLinear
+from ferrule_cuda.lora import CudaLora
 from ferrule_cuda.quantised import HopperQuantisedLinear
 from ferrule_gpu.linear import GpuLinear
 from ferrule_gpu.native import NativeLinear
 from ferrule_gpu.quantised import GpuQuantisedLinear
 from tests.gpu import rig
+from tests.gpu.lora_rig import LoraPair, adapters_for, spec_over
 
 
 @pytest.fixture
@@ -38,6 +40,25 @@ def hopper():
 def test_native_products_serve_under_a_post_norm_or_a_scale(hopper, features):
     rig.check_linear(rig.linear_spec(128, 64, features), [3, 40], hopper)
     assert hopper.calls == ["linear", "matmul"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "ahead"),
+    [(17, torch.bfloat16, True), (16, torch.bfloat16, False), (17, torch.float16, False)],
+)
+def test_lora_reads_ahead_only_what_the_base_has_waited_for(hopper, rows, dtype, ahead):
+    """The kernel for few rows releases at its start, and float16 is normed after the base."""
+    base, _ = rig.loaded_pair(Linear, rig.linear_spec(128, 64, dtype=dtype), hopper)
+    spec = spec_over(rig.linear_spec(128, 64, "norm", dtype), 1, 8)
+    lora, x = (
+        LoraPair(spec, hopper, [[8]], kernel=CudaLora).kernel,
+        rig.random(17, 128, dtype=dtype),
+    )
+    products, calls = [base(x), base(x[:rows])], []
+    hopper.launcher.call_native = lambda name, *arguments: calls.append((name, arguments))
+    lora(x[:rows], products[1], adapters_for([0] * rows, 1))
+    assert [name for name, _ in calls] == ["lora_down", "lora_up"]
+    assert calls[0][1][-2] is ahead
 
 
 def test_geglu_is_left_to_triton(hopper):

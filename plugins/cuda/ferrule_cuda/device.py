@@ -18,6 +18,7 @@ def start(rank: int) -> Platform:
 
     from ferrule_cuda.attention import ClusterAttention, HopperAttention
     from ferrule_cuda.linear import HopperLinear
+    from ferrule_cuda.lora import CudaLora
     from ferrule_cuda.quantised import CudaQuantisedLinear, HopperQuantisedLinear
     from ferrule_gpu import GpuPlatform, Target, load_native
 
@@ -42,7 +43,7 @@ def start(rank: int) -> Platform:
             own = [HopperLinear, HopperQuantisedLinear, HopperAttention]
         elif card.major > 9:
             own.append(ClusterAttention)
-        platform.kernels = (*own, *platform.kernels)
+        platform.kernels = (*own, CudaLora, *platform.kernels)
     if card.total_memory >= 40 * 10**9:
         platform.max_num_seqs, platform.max_num_batched_tokens = 512, 8192
     return platform

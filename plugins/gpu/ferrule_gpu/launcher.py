@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -42,6 +42,11 @@ class Launcher:
         self.target, self.native = target, native
         self.counters = torch.zeros(MAX_COUNTERS, dtype=torch.int32, device=device)
         """For programs to count their arrivals. Each kernel leaves them at zero."""
+        self.spare_bytes = 0
+        """Shared memory that a layer's product in a small step leaves to the kernels after it."""
+        self.settled: Callable[[], torch.Tensor | None] = lambda: None
+        """Weakly, the latest result of a kernel that is known to wait before it releases. Kernels
+        that follow may read that one's inputs before their own waits."""
         self._options = dict(target.launch_options, PDL=target.dependent_launch)
         if target.dependent_launch:
             self._options["launch_pdl"] = True  # other vendors' compilers refuse even False

@@ -64,11 +64,23 @@ class GpuLora(Lora):
             return self._after(product, residual)
         if spec.norm and not self._folded:
             x = rowwise.rms_norm(self._launch, x, self.norm_weight, self._eps)
-        sums = self._down(x, adapters)
         if spec.post_norm:
-            y, eps = self._up(product, *sums, adapters, None), spec.post_norm.eps
+            y, eps = self._add(x, product, adapters, None), spec.post_norm.eps
             return rowwise.rms_norm(self._launch, y, self.scaled_post_norm, eps, residual)
-        return self._up(product, *sums, adapters, residual)
+        return self._add(x, product, adapters, residual)
+
+    def _add(
+        self, x: Tensor, product: Tensor, adapters: Adapters, residual: Tensor | None
+    ) -> Tensor:
+        return self._up(product, *self._down(x, adapters), adapters, residual)
+
+    def _output(self, product: Tensor, residual: Tensor | None) -> tuple[Tensor, int]:
+        """And how far in `Adapters.order` to go for the tokens that have no adapter."""
+        out, tokens = residual, product.shape[0]
+        if out is None:
+            out = product.new_empty(tokens, self.spec.out_features) if self._gate else product
+        # If nothing follows the sum, those are done already.
+        return out, 0 if out is product and self._scale == 1 else tokens
 
     def _down(self, x: Tensor, adapters: Adapters) -> tuple[Tensor, Tensor | None]:
         """Each split's share of the product, and of any norm's squares."""
@@ -77,7 +89,7 @@ class GpuLora(Lora):
         shares = tokens, tile.splits
         inner = x.new_empty((*shares, spec.rank + -spec.rank % _GRAIN), dtype=torch.float32)
         squares = inner.new_empty(shares) if self._folded else None
-        groups = _most_groups(tokens, spec.slots, tile.m)
+        groups = most_groups(tokens, spec.slots, tile.m)
         across = lora_tiles.across(target, tile, groups, spec.rank)
         self._launch(
             kernels.project_down,
@@ -105,14 +117,10 @@ class GpuLora(Lora):
     ) -> Tensor:
         spec, (tokens, splits, _), n = self.spec, inner.shape, self.spec.out_features
         tile = lora_tiles.up(tokens, spec.rank)
-        out = residual
-        if out is None:
-            out = product.new_empty(tokens, n) if self._gate else product
-        # If nothing follows the sum, tokens that have no adapter are done already.
-        reach = 0 if out is product and self._scale == 1 else tokens
+        out, reach = self._output(product, residual)
         self._launch(
             kernels.project_up,
-            (-(-n // tile.n), _most_groups(tokens, spec.slots + 1, tile.m)),
+            (-(-n // tile.n), most_groups(tokens, spec.slots + 1, tile.m)),
             *(product, self.up, self.spans, out, inner, squares, adapters.order, adapters.starts),
             *(reach, self._eps, self._scale),
             N=n,
@@ -128,7 +136,7 @@ class GpuLora(Lora):
         return out
 
 
-def _most_groups(tokens: int, slots: int, size: int) -> int:
+def most_groups(tokens: int, slots: int, size: int) -> int:
     """At worst, one token opens a group in each slot."""
     opened = min(tokens, slots)
     return opened + (tokens - opened) // size
