@@ -20,8 +20,7 @@ void linear(Address x, Address weight, Address bias, Address out, int rows, int 
 void quantised_linear(Address x, Address norm_weight, Address weight, Address scales, Address bias,
                       Address out, const std::string& codes, int group, bool zeros, int rows, int n,
                       int k, bool swiglu, bool residual, float eps, int tiles, int depth, int warps,
-                      int release, int prefetch_rounds, bool bfloat16, bool dependent_launch,
-                      Address stream);
+                      int release, bool bfloat16, bool dependent_launch, Address stream);
 
 // CUDA only. `gate` is "silu", "gelu" or empty.
 void lora_down(Address x, Address down, Address ranks, Address inner, Address squares,
