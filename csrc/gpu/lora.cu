@@ -13,8 +13,8 @@ namespace {
 constexpr int RANKS = 16, STRETCH = 256;
 constexpr int DOWN_WARPS = 8, DEPTH = 4, STEP = 32, PASS = DOWN_WARPS * DEPTH * STEP;
 constexpr int UP_COLUMNS = 64;
-// Eight warps of each kernel fit beside a ring's six, which take up to 96.
-constexpr int DOWN_REGISTERS = 64, UP_REGISTERS = 96;
+// Eight warps of each kernel fit beside the six of a narrow ring.
+constexpr int DOWN_REGISTERS = 80, UP_REGISTERS = 96;
 
 __host__ __device__ constexpr int cdiv(int a, int b) { return (a + b - 1) / b; }
 
@@ -93,7 +93,8 @@ __global__ void __maxnreg__(DOWN_REGISTERS) project_down(Down<T> p) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const T* from = down + (min(half * ROWS + row, ranks - 1) * p.k + column);
-      for (int d = 0; d < DEPTH; d++) weights[d][half] = load_streaming(from + d * STEP);
+      for (int d = 0; d < DEPTH; d++)  // the assembler would move load_streaming past the wait
+        weights[d][half] = __ldcs(reinterpret_cast<const uint4*>(from + d * STEP));
     }
     if (!p.ahead) wait();
 #pragma unroll
