@@ -32,7 +32,7 @@ from ferrule_gpu.launcher import Launcher
 from ferrule_gpu.linear import GpuLinear
 from ferrule_gpu.rowwise import GpuEmbedding, GpuNorm
 from ferrule_gpu.sampler import GpuSampler
-from tests.gpu import rig
+from tests.gpu import hazards, rig
 from tests.gpu.models import MODELS
 from tests.rocm import cards
 
@@ -120,14 +120,25 @@ def run_the_rest(model, platform):
     GpuSampler(spec, platform)(meta(2, vocab_size, dtype=BF16), sampling)
 
 
+def dumped(kernel, option):
+    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
+        file.write(kernel.asm["cubin"])
+        command = triton.knobs.nvidia.cuobjdump.path, option, file.name
+        return subprocess.check_output(command, text=True)
+
+
 def stack_bytes(kernel):
     """NVIDIA's spills, which its assembler alone knows."""
     if "cubin" not in kernel.asm:
         return 0
-    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
-        file.write(kernel.asm["cubin"])
-        command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name
-        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+    return int(re.search(r"STACK:(\d+)", dumped(kernel, "-res-usage"))[1])
+
+
+def races(kernel):
+    ttgir = kernel.asm["ttgir"]
+    from_registers = re.search(r"warp_group_dot .* : tensor<", ttgir)
+    sass = dumped(kernel, "-sass") if from_registers else ""
+    return hazards.overwritten_buffers(ttgir) + hazards.overwritten_registers(sass)
 
 
 def describe(kernel, constants):
@@ -142,6 +153,7 @@ def describe(kernel, constants):
         "matrix_instructions": bool(re.search(r"mma[._]|v_mfma", assembly)) and not by_element,
         "spills": sum(map(int, re.findall(r"\.vgpr_spill_count: +(\d+)", assembly))),
         "waits": "griddepcontrol.wait" in assembly,
+        "races": races(kernel),
         "stack_bytes": stack_bytes(kernel),
         "wide_loads": bool(re.search(r"ld\.global\S*\.v4|cp\.async\.cg.*0x10|dwordx4", assembly)),
         "wide_stores": bool(re.search(r"st\.global\.v4|_store_dwordx4", assembly)),

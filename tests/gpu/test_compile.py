@@ -53,6 +53,7 @@ def within_limits(program, arguments):
         assert kernel["matrix_instructions"] or kernel["kernel"] not in PRODUCTS, kernel
         assert kernel["waits"] == target.dependent_launch, kernel
         assert not kernel["spills"], kernel
+        assert not kernel["races"], kernel
     return report, {kernel["kernel"] for kernel in report}
 
 

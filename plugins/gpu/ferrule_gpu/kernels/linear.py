@@ -9,6 +9,7 @@ A quantised W has a FORM and Scales, as in codes.py, and the norm's weight apart
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from ferrule_gpu.kernels import codes, overlap
 from ferrule_gpu.kernels.overlap import release_if, wait
@@ -165,14 +166,24 @@ def add_splits(pointers, STRIDE: tl.constexpr, SPLITS: tl.constexpr):
 
 
 @triton.jit
+def awaited(products):
+    """Hopper's product would run on into the loop's next turn, unless something uses its result.
+
+    Triton lets that turn overwrite an operand that is in registers, or is read into them too.
+    """
+    if cuda_capability_geq(9) and not cuda_capability_geq(10):
+        return tl.inline_asm_elementwise("", "=f,0", [products], tl.float32, True, 1)
+    else:
+        return products
+
+
+@triton.jit
 def multiply(products, squares, w, x, NORM: tl.constexpr, TALL: tl.constexpr):
     if NORM:
         wide = x.to(tl.float32)
         squares += tl.sum(wide * wide, -1, keep_dims=True)
-    if TALL:
-        return tl.dot(w, tl.trans(x), products), squares
-    else:
-        return tl.dot(x, tl.trans(w), products), squares
+    products = tl.dot(w, tl.trans(x), products) if TALL else tl.dot(x, tl.trans(w), products)
+    return awaited(products) if NORM else products, squares
 
 
 @triton.jit
@@ -224,7 +235,8 @@ def multiply_codes(
             squares += wide * wide
             x = (wide * tl.load(NormWeight + k, mask=k < K, other=0.0).to(tl.float32)).to(DTYPE)
         if not NARROW:
-            products = tl.dot(codes.widen(w, words, start, DTYPE, FORM), tl.trans(x), products)
+            weights = codes.widen(w, words, start, DTYPE, FORM)
+            products = awaited(tl.dot(weights, tl.trans(x), products))
         elif FORM.group is None:
             products = tl.dot(w, tl.trans(x), products, out_dtype=PART)
         else:
