@@ -10,7 +10,7 @@ from tests.gpu.compile_for import TARGETS
 
 QUICK = [
     ("sm_80", "smollm2-135m", "1", "8"),
-    ("sm_90", "qwen3-0.6b", "1", "8", "2048"),
+    ("sm_90", "qwen3-0.6b", "1", "8", "16", "2048"),
     ("sm_100", "llama-3.2-1b", "64"),
     ("gfx90a", "mistral-7b", "32"),
     ("gfx942", "qwen3-0.6b", "1", "8"),
@@ -76,7 +76,7 @@ def test_so_do_mixtures(arguments):
         assert kernel["stack_bytes"] <= 8, kernel  # ptxas may trade two words for occupancy
 
 
-@for_each(("sm_90", "int4-experts", "1"), ("gfx942", "fp8-experts", "1"))
+@for_each(("sm_90", "int4-experts", "1", "16"), ("gfx942", "fp8-experts", "1"))
 def test_so_do_quantised_products(arguments):
     report, names = within_limits("compile_quantised", arguments)
     assert "grouped" in names
