@@ -26,6 +26,13 @@ def row_words(columns, form):
     return -(-columns // word_span(columns, form))
 
 
+@triton.constexpr_function
+def shortfall(dtype, form):
+    """How many times too small `widen` leaves the weights. For fp4 that lets one factor serve
+    as both unit and scale, for scales up to 2 ** 33."""
+    return 2.0**32 if form.codes == "fp4" and dtype == tl.bfloat16 else 1.0
+
+
 @triton.jit
 def load_codes(
     W, n, start, K: tl.constexpr, BK: tl.constexpr, STEP: tl.constexpr, FORM: tl.constexpr
@@ -62,7 +69,7 @@ def load_scales(
 
 @triton.jit
 def widen(codes, words, start, DTYPE: tl.constexpr, FORM: tl.constexpr):
-    """The weights. Bits are moved into place, as instructions that convert integers are slow."""
+    """Bits are moved into place, as instructions that convert integers are slow."""
     BN: tl.constexpr = codes.shape[0]
     PARTS: tl.constexpr = words.shape[1]
     BK: tl.constexpr = codes.shape[1] * 8 // stored(8, FORM)
@@ -81,12 +88,30 @@ def widen(codes, words, start, DTYPE: tl.constexpr, FORM: tl.constexpr):
         pairs = tl.reshape(pairs, (BN, PARTS, BK // PARTS // 2))
         weights = _widen_pairs(pairs, scales, zeros, DTYPE, FORM)
     else:
-        weights = _widen_bytes(tl.reshape(codes, (BN, PARTS, BK // PARTS)), scales, zeros).to(DTYPE)
+        weights = widen_bytes(tl.reshape(codes, (BN, PARTS, BK // PARTS)), scales, zeros).to(DTYPE)
     return tl.reshape(weights, (BN, BK))
 
 
 @triton.jit
-def _widen_bytes(codes, scales, zeros):
+def deal(tile):
+    """Reorders the columns, for a product whose input has `dealt_columns`.
+
+    NVIDIA's product with 8 rows deals four columns to each of four threads in turn. This way each
+    gets 32 neighbours, in one load. Word by word, eight rows of W would queue for the same bank.
+    """
+    dealt = tl.reshape(tile, (tile.shape[0], tile.shape[1] // 128, 4, 8, 4))
+    return tl.reshape(tl.permute(dealt, (0, 1, 3, 2, 4)), tile.shape)
+
+
+@triton.jit
+def dealt_columns(BK: tl.constexpr):
+    k = tl.arange(0, BK)[None, :]
+    k = k // 128 * 128 + k // 4 % 4 * 32 + k // 16 % 8 * 4 + k % 4
+    return tl.max_contiguous(tl.multiple_of(k, (1, 4)), (1, 4))
+
+
+@triton.jit
+def widen_bytes(codes, scales, zeros):
     if codes.dtype == tl.int8:
         bits = codes.to(tl.uint8, bitcast=True).to(tl.int16) ^ 0x6480  # 1152 more, as float16
         counts = bits.to(tl.float16, bitcast=True).to(tl.float32)
@@ -103,17 +128,20 @@ def _widen_pairs(pairs, scales, zeros, DTYPE: tl.constexpr, FORM: tl.constexpr):
     """Two columns at once: the lowest nibble of each half becomes a number in DTYPE, and
     (number * unit + offset) * scale is the weight."""
     BF16: tl.constexpr = tl.bfloat16 == DTYPE
+    zero = tl.zeros((1, 1, 1), tl.float32)
     if FORM.codes == "int4":  # the end of a power of two whose last bit is worth one
         bits = _nibbles_in(pairs, 0x43004300 if BF16 else 0x64006400)
         unit, offsets = 1.0, ((-128 if BF16 else -1024) - zeros).to(tl.float32)
     else:  # the sign, the last two bits of the exponent and the first of the fraction
         pairs &= 0x000F000F
         bits = (pairs * 0x1040 & ~0x7E3F7E3F) if BF16 else (pairs << 12 | pairs << 9) & ~0x71FF71FF
-        unit, offsets = 2.0**126 if BF16 else 2.0**14, tl.zeros((1, 1, 1), tl.float32)
+        unit, offsets = 2.0**126 / shortfall(DTYPE, FORM) if BF16 else 2.0**14, zero
     if is_cuda():
-        zero = tl.zeros((1, 1, 1), tl.float32)
-        values = _multiply_add(bits, zero + unit, offsets, DTYPE)
-        return _halves(_multiply_add(values, scales, zero, DTYPE), DTYPE)
+        if shortfall(DTYPE, FORM) > 1:
+            scales *= unit
+        else:
+            bits = _multiply_add(bits, zero + unit, offsets, DTYPE)
+        return _halves(_multiply_add(bits, scales, zero, DTYPE), DTYPE)
     else:
         values = _halves(bits, DTYPE).to(tl.float32) * unit + offsets[:, :, :, None]
         return (values * scales[:, :, :, None]).to(DTYPE)

@@ -208,25 +208,30 @@ def multiply_codes(
     """W[n] @ X.T over SPAN columns from `first` on, and with a NormWeight the squares of X.
 
     `inputs` point at X's rows. If those are codes too, they come with pointers to their scales,
-    and a tile lies within one group. Otherwise the weights are widened.
+    and a tile lies within one group. Otherwise the weights are widened. Their scales come LATE,
+    on the products, for such inputs and for fp8 with few rows.
     """
     DTYPE: tl.constexpr = inputs.dtype.element_ty
     NARROW: tl.constexpr = input_scales is not None
+    FEW: tl.constexpr = inputs.shape[0] <= 32
+    LATE: tl.constexpr = NARROW or (FEW and FORM.codes == "fp8" and (FORM.group or BK) >= BK)
+    DEALT: tl.constexpr = inputs.shape[0] == 8 and W.dtype.element_ty == tl.int32
     PART: tl.constexpr = tl.int32 if tl.int8 == DTYPE else tl.float32
     SUM: tl.constexpr = PART if FORM.group is None else tl.float32
     products = tl.zeros((n.shape[0], inputs.shape[0]), SUM)
     squares = tl.zeros((inputs.shape[0], BK), tl.float32)
+    columns = codes.dealt_columns(BK) if DEALT else tl.arange(0, BK)[None, :]
     if FORM.group is None:
         row_words = codes.load_scales(Scales, n, 0, N, K, BK, FORM, 1)
     if NARROW:
         factors = tl.load(input_scales, mask=live, other=0.0)
     for offset in tl.range(0, SPAN, BK, num_stages=STAGES):
         start = first + offset
-        w, k = codes.load_codes(W, n, start, K, BK, STEP, FORM), start + tl.arange(0, BK)[None, :]
+        w, k = codes.load_codes(W, n, start, K, BK, STEP, FORM), start + columns
         if FORM.group is None:
             words = row_words
         else:  # with fewer words than threads, Triton 3.6 would copy one for each widened register
-            words = codes.load_scales(Scales, n, start, N, K, BK, FORM, 1 if NARROW else 2)
+            words = codes.load_scales(Scales, n, start, N, K, BK, FORM, 1 if LATE else 2)
         if Order is not None:
             k = tl.load(Order + k, mask=k < K, other=K)
         x = load_inputs(inputs, k, live, K, STEP)
@@ -234,19 +239,24 @@ def multiply_codes(
             wide = x.to(tl.float32)
             squares += wide * wide
             x = (wide * tl.load(NormWeight + k, mask=k < K, other=0.0).to(tl.float32)).to(DTYPE)
-        if not NARROW:
-            weights = codes.widen(w, words, start, DTYPE, FORM)
-            products = awaited(tl.dot(weights, tl.trans(x), products))
-        elif FORM.group is None:
-            products = tl.dot(w, tl.trans(x), products, out_dtype=PART)
-        else:
+        if not LATE:
+            w = codes.widen(w, words, start, DTYPE, FORM)
+        elif not NARROW:
+            w = codes.widen_bytes(w, 1.0, None).to(DTYPE)
+        if DEALT:
+            w = codes.deal(w)
+        if LATE and FORM.group is not None:
             part = tl.dot(w, tl.trans(x), out_dtype=PART).to(tl.float32)
             products += part * words.to(tl.float32, bitcast=True)
-    y = products.to(tl.float32)
+        else:
+            products = tl.dot(w, tl.trans(x), products, out_dtype=PART)
+            if not NARROW:
+                products = awaited(products)
+    y = products.to(tl.float32) * codes.shortfall(DTYPE, FORM)
+    if LATE and FORM.group is None:
+        y *= row_words.to(tl.float32, bitcast=True)
     if NARROW:
-        y *= tl.trans(factors) * (
-            row_words.to(tl.float32, bitcast=True) if FORM.group is None else 1.0
-        )
+        y *= tl.trans(factors)
     return y, tl.sum(squares, 1, keep_dims=True)
 
 

@@ -28,7 +28,9 @@ def widen_matrix(
     n, k = tl.minimum(rows, N - 1), start + tl.arange(0, BK)[None, :]
     tile = codes.load_codes(W, n, start, K, BK, BK, FORM)
     words = codes.load_scales(Scales, n, start, N, K, BK, FORM, 1)
-    weights = codes.widen(tile, words, start, Out.dtype.element_ty, FORM)
+    DTYPE: tl.constexpr = Out.dtype.element_ty
+    weights = codes.widen(tile, words, start, DTYPE, FORM).to(tl.float32)
+    weights *= codes.shortfall(DTYPE, FORM)
     wait(PDL)
     tl.store(Out + rows.to(tl.int64)[:, None] * K + k, weights, mask=(rows < N)[:, None] & (k < K))
 
