@@ -55,7 +55,8 @@ def _widening(target: Target, form: Format, rows: int, n: int, k: int, normed: b
     spare = _bits(form) == 8 or n * k <= 2**16 * target.processors
     norms = normed and spare and tile.m == target.matrix_side and not form.order
     tile = tile._replace(splits=next_power_of_2(max(most, 1) + 1) // 2, norms=norms)
-    if cdiv(rows, tile.m) * cdiv(n, tile.n) <= target.processors:  # with registers to spare
+    alone = cdiv(rows, tile.m) * cdiv(n, tile.n) <= target.processors
+    if alone and target.tensor_copies:  # other cards hold the input in registers too, and spill
         tile = tile._replace(k=max(tile.k, _DEPTH))
     return _fitted(target, tile, 16, _bits(form))
 
