@@ -3,11 +3,13 @@
 import dataclasses
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ferrule.backend import MatrixSpec, Platform, Spec, Weights
+from ferrule.backend import Kernel, MatrixSpec, Platform, Spec, Weights
+from ferrule.backend.formats import LARGEST
 from ferrule.models.choice import refusal
 from ferrule.testing.numerics import K, loaded, random_weights
 from ferrule.testing.report import Report, Result, require
@@ -28,8 +30,10 @@ class Trial:
         taken = False
         for kernel in self.platform.kernels:
             if issubclass(kernel, interface):
+                if (reason := refusal(kernel, spec)) and _is_for_another_part(kernel, spec):
+                    continue
                 result = self.report.result(operation, kernel)
-                if (reason := refusal(kernel, spec)) is None:
+                if reason is None:
                     taken = True
                     if result.status == "unchecked":
                         result.note = ""
@@ -69,6 +73,12 @@ class Trial:
             self.platform.module.synchronize(self.platform.device)
             seconds = time.perf_counter() - start
         return seconds / count
+
+
+def _is_for_another_part(kernel: type[Kernel[Any]], spec: Spec) -> bool:
+    """Quantised matrices have parts of their own."""
+    handles_codes = not LARGEST.keys().isdisjoint(kernel.handles)
+    return isinstance(spec, MatrixSpec) and handles_codes != bool(spec.format)
 
 
 def label(spec: Spec) -> str:

@@ -24,6 +24,7 @@ from ferrule.protocol import Reach
 
 _HARMLESS = {"position_ids", "cache_position"}
 _WAITING = {"_local_scalar_dense", "is_nonzero", "item", "nonzero", "_unique2", "masked_select"}
+_HOST = torch.device("cpu")
 _COPYING = {"to", "type_as", "_to_copy", "copy_"}
 
 
@@ -112,9 +113,9 @@ class Habits(TorchDispatchMode):
 
 def _transfers(name: str, args: Any, result: Any) -> bool:
     if name == "lift_fresh":  # all that shows of torch.tensor(..., device=...)
-        return not result.is_cpu
+        return result.device != _HOST
     return name in _COPYING and any(
-        x.is_cpu != result.is_cpu for x in args[:2] if torch.is_tensor(x)
+        x.device != result.device for x in args[:2] if torch.is_tensor(x)
     )
 
 
