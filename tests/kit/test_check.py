@@ -241,6 +241,12 @@ def test_a_model_shows_a_damaged_cache(tiny):
     assert "layer 0" in report.failure
 
 
+def test_a_model_is_followed_in_its_quantised_format(tiny):
+    report = testing.check_model(acme.Acme(), tiny, quantization="int4")
+    kernels = {result.operation: result.kernel for result in report.results}
+    assert report.failure is None and kernels["qkv"] == "ferrule.backend.linear.Linear"
+
+
 RANK = """
 import sys
 import torch.distributed as dist

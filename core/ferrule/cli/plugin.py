@@ -67,6 +67,7 @@ def check(
         str | None, typer.Option(help="Follow a prompt through this model instead.")
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="For --model.")] = None,
+    quantization: Annotated[str | None, typer.Option(help="For --model.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Compare a platform's kernels with their references."""
@@ -74,13 +75,15 @@ def check(
         raise FerruleError("--model runs in place of the suite: leave out --only")
     if dtype and not model:
         raise FerruleError("the suite tries each of the platform's dtypes: leave out --dtype")
+    if quantization and not model:
+        raise FerruleError("the suite tries every format: leave out --quantization")
     platform = Plugins(name).start(rank=int(os.environ.get("LOCAL_RANK", 0)))  # as torchrun sets it
     from ferrule import testing
 
     logging.getLogger("ferrule.worker").setLevel(logging.WARNING)  # each tiny model would report
 
     if model:
-        report = testing.check_model(platform, model, dtype=dtype)
+        report = testing.check_model(platform, model, dtype=dtype, quantization=quantization)
     else:
         report = testing.check(platform, only=only or testing.PARTS, timed=timing)
     if as_json:
