@@ -82,7 +82,8 @@ def prefill(target: Target, heads: Heads, shape: Shape, large_rows: int = 128) -
     else:  # before Hopper, the queries stay in registers too
         tile = PrefillTile(64, 32 if wide and not target.tensor_copies else 64, 4, 3)
     if heads.coded and tile.rows > 16 and (wide or not target.tensor_copies):
-        tile = tile._replace(tokens=32 if wide else 64, stages=3)  # widening takes registers too
+        ragged = heads.size.bit_count() > 1  # widening takes registers too, and so does a mask
+        tile = tile._replace(tokens=32 if wide or ragged else 64, stages=3)
     tokens, stages = _fitted(target, heads, tile.tokens, tile.stages, tile.rows)
     return tile._replace(tokens=tokens, stages=stages)
 

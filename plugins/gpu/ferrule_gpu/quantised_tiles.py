@@ -51,7 +51,8 @@ def _widening(target: Target, form: Format, rows: int, n: int, k: int, normed: b
     busy, and a large matrix of nibbles leaves none spare for the norm."""
     tile = _tall(form, min(max(next_power_of_2(rows), target.matrix_side), 128))
     room = target.processors * (4 if tile.m <= 16 else 2 if tile.m <= 64 else 1)
-    most = min(8, room // (cdiv(rows, tile.m) * cdiv(n, tile.n)), k // max(2 * tile.k, 8 * tile.m))
+    most = min(room // (cdiv(rows, tile.m) * cdiv(n, tile.n)), k // max(2 * tile.k, 8 * tile.m))
+    most = min(most, 8 if tile.m <= 64 else 4)  # adding up more of the largest tile would spill
     spare = _bits(form) == 8 or n * k <= 2**16 * target.processors
     norms = normed and spare and tile.m == target.matrix_side and not form.order
     tile = tile._replace(splits=next_power_of_2(max(most, 1) + 1) // 2, norms=norms)
