@@ -47,6 +47,10 @@ class AttentionSpec(Spec):
         return {names.get(name, name) for name in super().features}
 
     @property
+    def cache_dtype(self) -> torch.dtype:
+        return {None: self.dtype, "fp8": torch.uint8, "int8": torch.int8}[self.cache_codes]
+
+    @property
     def reach(self) -> Reach:
         return Reach(self.window, self.chunk)
 
@@ -74,8 +78,7 @@ class AttentionBackend(Paged[AttentionSpec]):
         """Keys, and values."""
         spec = self.spec
         shape = (2, num_blocks, self.block_size, spec.kv_heads, spec.head_size)
-        dtype = {None: spec.dtype, "fp8": torch.uint8, "int8": torch.int8}[spec.cache_codes]
-        return torch.empty(shape, dtype=dtype, device=self.platform.device).unbind()
+        return torch.empty(shape, dtype=spec.cache_dtype, device=self.platform.device).unbind()
 
     def __call__(self, qkv: Tensor, step: Step) -> Tensor:
         """[tokens, (heads + 2 * kv_heads) * head_size] to [tokens, heads * head_size].

@@ -21,6 +21,14 @@ LARGEST: dict[Codes, float] = {"fp8": 448, "int8": 127, "int4": 7, "fp4": 6}
 _FP4 = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 
 
+def paired(nibbles: Tensor) -> Tensor:
+    return nibbles[..., ::2] | nibbles[..., 1::2] << 4
+
+
+def unpaired(octets: Tensor) -> Tensor:
+    return torch.stack([octets & 15, octets >> 4], dim=-1).flatten(-2)
+
+
 def encode(x: Tensor, codes: Codes) -> Tensor:
     """To the nearest code. int4 is given as it counts."""
     if codes == "fp8":  # by arithmetic, since not every device has the type
@@ -33,8 +41,7 @@ def encode(x: Tensor, codes: Codes) -> Tensor:
     if codes == "fp4":
         values = x.new_tensor(_FP4)
         x = torch.bucketize(x.abs(), (values[1:] + values[:-1]) / 2) + 8 * (x < 0)
-    halves = x.round().clamp(0, 15).to(torch.uint8)
-    return halves[..., ::2] | halves[..., 1::2] << 4
+    return paired(x.round().clamp(0, 15).to(torch.uint8))
 
 
 def decode(x: Tensor, codes: Codes) -> Tensor:
@@ -43,7 +50,7 @@ def decode(x: Tensor, codes: Codes) -> Tensor:
         return (x.view(torch.int8).short() << 7 & ~0x4000).view(torch.float16).float().mul_(256)
     if codes == "int8":
         return x.float()
-    halves = torch.stack([x & 15, x >> 4], dim=-1).flatten(-2)
+    halves = unpaired(x)
     if codes == "int4":
         return halves.float()
     return (halves.short() << 12 >> 3 & ~0x7000).view(torch.float16).float().mul_(2**14)
@@ -97,6 +104,10 @@ class Format:
         has = {self.codes: True, "groups": self.group, "zeros": self.zeros, "order": self.order}
         return {name for name in has if has[name]}
 
+    @property
+    def bits(self) -> int:
+        return 4 if self.codes in ("int4", "fp4") else 8
+
     def outline(self, shape: tuple[int, ...]) -> Quantised:
         """Tensors without data, for a matrix of this shape."""
         *experts, rows, columns = shape
@@ -105,7 +116,7 @@ class Format:
         def part(dtype: torch.dtype, *size: int) -> Tensor:
             return torch.empty(*experts, *size, dtype=dtype, device="meta")
 
-        stored = columns // 2 if self.codes in ("int4", "fp4") else columns
+        stored = columns * self.bits // 8
         return Quantised(
             part(torch.int8 if self.codes == "int8" else torch.uint8, rows, stored),
             part(torch.uint8 if self.codes == "fp4" else torch.float32, rows, groups),
@@ -115,7 +126,7 @@ class Format:
 
     def shape_of(self, matrix: Quantised) -> tuple[int, ...]:
         *outer, stored = matrix.codes.shape
-        return *outer, stored * (2 if self.codes in ("int4", "fp4") else 1)
+        return *outer, stored * 8 // self.bits
 
     def widen(self, matrix: Quantised) -> Tensor:
         """The float32 matrix that it stands for."""

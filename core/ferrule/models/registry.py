@@ -36,7 +36,8 @@ def open_model(
             formats.plan(decoder.operations(), config, scheme_of(checkpoint))
             if config.enable_lora:
                 decoder.adapt(config.max_loras, config.max_lora_rank)
-            decoder.offloaded = spread(decoder.operations(), config.cpu_offload_gb * 2**30)
+            if config.cpu_offload_gb:
+                decoder.offloaded = spread(decoder.operations(), config.cpu_offload_gb * 2**30)
             return decoder
         if config.model_impl in ("ferrule", "vllm"):
             raise FerruleError(

@@ -69,8 +69,7 @@ class GpuAttention(AttentionBackend):
     def allocate(self, num_blocks: int) -> tuple[Tensor, ...]:
         spec = self.spec
         shape = (2, num_blocks * spec.kv_heads * self.block_size, spec.head_size)
-        dtype = {None: spec.dtype, "fp8": torch.uint8, "int8": torch.int8}[spec.cache_codes]
-        return torch.empty(shape, dtype=dtype, device=self.platform.device).unbind()
+        return torch.empty(shape, dtype=spec.cache_dtype, device=self.platform.device).unbind()
 
     def plan_size(self, shape: Shape) -> int:
         return int(self._divide(shape).prefills.stop)

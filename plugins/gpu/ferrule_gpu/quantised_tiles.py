@@ -43,7 +43,7 @@ def grouped(target: Target, form: Format, size: int) -> LinearTile:
     """For groups of so many rows of an expert."""
     if input_codes(target, form, size):
         return _fitted(target, LinearTile(size, size, _DEPTH, size // 16, 4, tall=True), 8, 8)
-    return _fitted(target, _tall(form, size), 16, _bits(form))
+    return _fitted(target, _tall(form, size), 16, form.bits)
 
 
 def _widening(target: Target, form: Format, rows: int, n: int, k: int, normed: bool) -> LinearTile:
@@ -53,20 +53,20 @@ def _widening(target: Target, form: Format, rows: int, n: int, k: int, normed: b
     room = target.processors * (4 if tile.m <= 16 else 2 if tile.m <= 64 else 1)
     most = min(room // (cdiv(rows, tile.m) * cdiv(n, tile.n)), k // max(2 * tile.k, 8 * tile.m))
     most = min(most, 8 if tile.m <= 64 else 4)  # adding up more of the largest tile would spill
-    spare = _bits(form) == 8 or n * k <= 2**16 * target.processors
+    spare = form.bits == 8 or n * k <= 2**16 * target.processors
     norms = normed and spare and tile.m == target.matrix_side and not form.order
     tile = tile._replace(splits=next_power_of_2(max(most, 1) + 1) // 2, norms=norms)
     alone = cdiv(rows, tile.m) * cdiv(n, tile.n) <= target.processors
     if alone and target.tensor_copies:  # other cards hold the input in registers too, and spill
         tile = tile._replace(k=max(tile.k, _DEPTH))
-    return _fitted(target, tile, 16, _bits(form))
+    return _fitted(target, tile, 16, form.bits)
 
 
 def _tall(form: Format, m: int) -> LinearTile:
     """Only the left operand of Hopper's matrix instruction can come from registers."""
     if m > 64:
         return LinearTile(m, 128, 64, 8, 4, tall=True)
-    return LinearTile(m, 64, 256 if m <= 16 and _bits(form) == 4 else 128, 4, 4, tall=True)
+    return LinearTile(m, 64, 256 if m <= 16 and form.bits == 4 else 128, 4, 4, tall=True)
 
 
 def _narrow(target: Target, form: Format, rows: int, n: int, k: int) -> LinearTile:
@@ -101,7 +101,3 @@ def _fitted(target: Target, tile: LinearTile, input_bits: int, weight_bits: int)
         release=AFTER_LOOP if tile.n >= 128 else AFTER_WAIT,
         prefetch_bytes=2**15,
     )
-
-
-def _bits(form: Format) -> int:
-    return 4 if form.codes in ("int4", "fp4") else 8

@@ -76,7 +76,7 @@ class Gptq(Scheme, kw_only=True):
 
     def read(self, module: str, has: Has, fetch: Fetch) -> Quantised:
         form = self.format(module, has)
-        bits, words = 4 if form.codes == "int4" else 8, fetch(".qzeros", torch.int32)
+        bits, words = form.bits, fetch(".qzeros", torch.int32)
         if self.checkpoint_format == "gptq":  # one was taken from every field of the word at once
             words = words + (0x11111111 if bits == 4 else 0x01010101)
         zeros = unpacked(words, bits).T

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ferrule.backend import Format, Quantised
+from ferrule.backend.formats import paired, unpaired
 from ferrule.errors import FerruleError
 
 
@@ -77,14 +78,12 @@ def matches(pattern: str, module: str) -> bool:
 def unpacked(words: Tensor, bits: int) -> Tensor:
     """The unsigned fields of int32 words, from the low bits up, along the last dimension."""
     octets = words.contiguous().view(torch.uint8)
-    if bits == 8:
-        return octets
-    return torch.stack([octets & 15, octets >> 4], dim=-1).flatten(-2)
+    return unpaired(octets) if bits == 4 else octets
 
 
 def packed_codes(fields: Tensor, bits: int) -> Tensor:
     """The contract's codes, from unsigned fields."""
-    return fields[..., ::2] | fields[..., 1::2] << 4 if bits == 4 else as_signed(fields, bits)
+    return paired(fields) if bits == 4 else as_signed(fields, bits)
 
 
 def as_signed(fields: Tensor, bits: int) -> Tensor:
